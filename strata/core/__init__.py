@@ -1,0 +1,1 @@
+"""Every decoding decision, with no arrays, clock, threads or I/O."""
