@@ -47,9 +47,16 @@ def setting(name: str, given: object = None) -> Any:
         value = ",".join(map(str, value))
     try:
         return parse(str(value).strip().lower())
-    except (KeyError, ValueError):
+    except ValueError:
         names = f"{name} (--{name.replace('_', '-')}, {variable})"
         raise InputError(f"{names} must be {wanted}, not {value!r:.40}") from None
+
+
+def switch(text: str) -> bool:
+    """1/0, true/false, on/off or yes/no, in any case."""
+    if text.lower() not in _SWITCHES:
+        raise ValueError(text)
+    return _SWITCHES[text.lower()]
 
 
 def _within(lowest: float, highest: float, kind: type[float] = int) -> Callable[[str], float]:
@@ -62,7 +69,7 @@ def _within(lowest: float, highest: float, kind: type[float] = int) -> Callable[
 
 
 def _loop_level(text: str) -> str:
-    return text if text == "strong" else "on" if _SWITCHES[text] else "off"
+    return text if text == "strong" else "on" if switch(text) else "off"
 
 
 def _window_numbers(text: str) -> frozenset[float]:
@@ -70,7 +77,7 @@ def _window_numbers(text: str) -> frozenset[float]:
 
 
 _positive = _within(1, 2**31)
-_SWITCH = (_SWITCHES.__getitem__, "1/0, true/false, on/off or yes/no")
+_SWITCH = (switch, "1/0, true/false, on/off or yes/no")
 _PARSERS: dict[str, tuple[Callable[[str], object], str]] = {
     "backend": (str, "a backend's name"),  # the registry knows which names exist
     "nan_guard": _SWITCH,

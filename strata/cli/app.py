@@ -1,0 +1,76 @@
+"""The `strata` command. Its modules import what is heavy only inside their commands."""
+
+import logging
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Annotated
+
+import typer
+
+from strata.errors import InputError, StrataError
+
+_COMMANDS = ("run", "serve", "engine", "devices", "check", "replay", "bench")
+_SWITCHES = ("--nan-guard", "--nan-resume", "--loop-break")
+
+app = typer.Typer(
+    name="strata",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"strata {version('strata-decode')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """A decode runtime: the same token on every GPU, no NaN poison, no endless loops."""
+
+
+for _name in _COMMANDS:
+    if find_spec(f"strata.cli.{_name}"):
+        _module = import_module(f"strata.cli.{_name}")
+        if _name == "bench":
+            app.add_typer(_module.app, name=_name)
+        else:
+            app.command(_name)(_module.command)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Exits with 2 for bad input, 1 for any other failure, and 130 after Ctrl-C."""
+    _log_to_stderr()
+    try:
+        app(_with_bare_switches(sys.argv[1:] if arguments is None else arguments), "strata")
+    except StrataError as error:
+        print(f"strata: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def _with_bare_switches(arguments: list[str]) -> list[str]:
+    """A switch with no value after it means on."""
+    following = [*arguments[1:], "--"]
+    return [
+        f"{argument}=on" if argument in _SWITCHES and after.startswith("--") else argument
+        for argument, after in zip(arguments, following, strict=False)
+    ]
+
+
+def _log_to_stderr() -> None:
+    log = logging.getLogger("strata")
+    log.handlers = [logging.StreamHandler()]
+    log.setLevel(logging.INFO)
