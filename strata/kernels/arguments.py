@@ -1,0 +1,183 @@
+"""Checks a caller's arguments to `Sampler` and `Plan`, and packs them."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias, TypedDict
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.errors import InputError
+from strata.kernels.arrays import view_of
+from strata.kernels.batch import MAX_DRAFTS, Batch, pack, repeat
+from strata.kernels.history import History
+from strata.kernels.window import Array, Window
+from strata.sampling import Sampling, finite_number, fresh_seed, with_seed
+from strata.settings import Settings
+
+Ids: TypeAlias = Sequence[int] | Array
+Samplings: TypeAlias = Sampling | Sequence[Sampling]
+Positions: TypeAlias = int | Ids | None
+
+_MAX_POSITION = 2**62
+
+
+class Context(TypedDict, total=False):
+    """The keywords that every call takes. "Each" is each row, or with drafts each window."""
+
+    prompt: Ids | Sequence[Ids] | None
+    """For the repetition penalty: one list of ids, or one each."""
+    reply: Ids | Sequence[Ids] | None
+    """For all three penalties, without the drafts: one list of ids, or one each."""
+    mask: Array | None
+    """int32 `[rows, ceil(vocab / 32)]`; a set bit allows its token."""
+    ban: int | Sequence[int | None] | None
+    """An id, or one each, that gets `ban_bias` in a window's first row."""
+    ban_bias: float
+    allow_neg_inf: bool
+    """Take a raw -inf as a masked token, not as poison."""
+
+
+def pack_arguments(
+    shape: tuple[int, ...],
+    sampling: Samplings,
+    positions: Positions,
+    drafts: Sequence[Ids] | None,
+    draft_probabilities: Array | None,
+    context: Context,
+) -> Batch:
+    if unknown := context.keys() - Context.__optional_keys__:
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    rows, vocab = shape
+    count = rows if drafts is None else len(drafts)
+    starts = _positions(positions, count)
+    if drafts is None and draft_probabilities is None and _is_shared(sampling, context):
+        batch = _alike_rows(sampling, starts, vocab, context)
+    else:
+        windows = _windows(sampling, starts, vocab, context)
+        _add_drafts(windows, [()] * count if drafts is None else drafts, draft_probabilities, shape)
+        batch = pack(windows, vocab)
+    if (mask := context.get("mask")) is not None:
+        batch.add_mask(slice(0, len(batch.records)), mask, vocab)
+    if context.get("allow_neg_inf"):
+        batch.allow_minus_infinity()
+    return batch
+
+
+def _is_shared(sampling: Samplings, context: Context) -> bool:
+    if not isinstance(sampling, Sampling) or _is_list(context.get("ban")):
+        return False
+    return not (_is_nested(context.get("prompt")) or _is_nested(context.get("reply")))
+
+
+def _alike_rows(sampling: Any, starts: NDArray[np.int64], vocab: int, context: Context) -> Batch:
+    batch = repeat(_window(sampling, 0, vocab, context), vocab, len(starts))
+    batch.records["position"] = starts
+    if sampling.seed is None and sampling.temperature != 0:
+        batch.records["seed"] = np.arange(len(starts), dtype=np.uint64) + np.uint64(fresh_seed())
+    return batch
+
+
+def _windows(
+    sampling: Samplings, starts: NDArray[np.int64], vocab: int, context: Context
+) -> list[Window]:
+    count = len(starts)
+    samplings = _each("sampling", sampling, _is_list(sampling), count)
+    if wrong := [item for item in samplings if not isinstance(item, Sampling)]:
+        raise InputError(f"sampling must be a Sampling, or one each, not {type(wrong[0]).__name__}")
+    prompt, reply, ban = context.get("prompt"), context.get("reply"), context.get("ban")
+    prompts = _each("prompt", prompt, _is_nested(prompt), count)
+    replies = _each("reply", reply, _is_nested(reply), count)
+    bans = _each("ban", ban, _is_list(ban), count)
+    return [
+        _window(
+            with_seed(samplings[n]),
+            start,
+            vocab,
+            {**context, "prompt": prompts[n], "reply": replies[n], "ban": bans[n]},
+        )
+        for n, start in enumerate(starts.tolist())
+    ]
+
+
+def _window(sampling: Sampling, position: int, vocab: int, context: Context) -> Window:
+    window = Window(sampling=sampling, position=position)
+    prompt, reply, ban = context.get("prompt"), context.get("reply"), context.get("ban")
+    if prompt is not None or reply is not None:
+        window.history = History(_ids("prompt", prompt, vocab), _ids("reply", reply, vocab))
+    if ban is not None:
+        window.ban = int(_ids("ban", [ban], vocab)[0])
+        bias = context.get("ban_bias", Settings.loop_break_bias)
+        window.ban_bias = finite_number("ban_bias", bias)
+    return window
+
+
+def _add_drafts(
+    windows: list[Window], drafts: Sequence[Ids], q: Array | None, shape: tuple[int, ...]
+) -> None:
+    rows, vocab = shape
+    total = 0
+    for window, given in zip(windows, drafts, strict=True):
+        window.drafts = _ids("drafts", given, vocab).tolist()
+        if len(window.drafts) > MAX_DRAFTS:
+            raise InputError(f"drafts: a window holds at most {MAX_DRAFTS}, not {len(given)}")
+        total += len(window.drafts)
+    if total + len(windows) != rows:
+        raise InputError(
+            f"logits must have a row for each draft and one more for each window:"
+            f" {total + len(windows)} rows, not {rows}"
+        )
+    if q is not None:
+        _share_probabilities(windows, q, (total, vocab))
+
+
+def _share_probabilities(windows: list[Window], q: Array, shape: tuple[int, int]) -> None:
+    view = view_of("draft_probabilities", q, ("float32",))
+    if view.shape != shape:
+        raise InputError(f"draft_probabilities must have shape {shape}, not {view.shape}")
+    first = 0
+    for window in windows:
+        window.draft_probabilities = view.rows(first, len(window.drafts))
+        first += len(window.drafts)
+
+
+def _positions(positions: Positions, count: int) -> NDArray[np.int64]:
+    if positions is None:
+        return np.arange(count)
+    starts = _ids("positions", positions if _is_list(positions) else [positions], _MAX_POSITION)
+    if not _is_list(positions):
+        return starts.repeat(count)
+    if len(starts) != count:
+        raise InputError(f"positions must be one for all, or {count}, not {len(starts)}")
+    return starts
+
+
+def _ids(name: str, given: Any, limit: int) -> NDArray[np.int64]:
+    if hasattr(given, "tolist") and not isinstance(given, np.ndarray):
+        given = given.tolist()  # it may lie on a device
+    try:
+        ids = np.asarray(() if given is None else given)
+    except (ValueError, TypeError):
+        ids = np.asarray(None)
+    if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+        raise InputError(f"{name} must be a flat list of whole numbers, not {given!r:.60}")
+    ids = ids.astype(np.int64, copy=False)
+    if ids.size and ids.view(np.uint64).max() >= limit:  # unsigned, so negative ones count too
+        wrong = ids[ids.view(np.uint64).argmax()]
+        raise InputError(f"{name}: {wrong} is outside the range 0 to {limit - 1}")
+    return ids
+
+
+def _each(name: str, value: Any, has_one_each: bool, count: int) -> Sequence[Any]:
+    if not has_one_each:
+        return [value] * count
+    if len(value) != count:
+        raise InputError(f"{name} must be one for all, or have {count} entries, not {len(value)}")
+    return list(value)
+
+
+def _is_list(value: object) -> bool:
+    return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
+
+
+def _is_nested(value: Any) -> bool:
+    return value is not None and _is_list(value) and len(value) > 0 and _is_list(value[0])

@@ -1,0 +1,75 @@
+"""What a vendor's package provides. It moves bytes, compiles and launches, and holds no policy.
+
+A package offers a `Vendor` under the entry-point group `strata.backends`.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.kernels.arrays import View
+from strata.kernels.window import Array
+
+__all__ = ["Array", "Buffer", "Device", "Vendor", "View"]
+
+
+class Buffer(Protocol):
+    """Memory that kernels can reach. It is freed with the last reference to it."""
+
+    @property
+    def address(self) -> int | None:
+        """None on a device whose kernels cannot follow a pointer that they find in memory."""
+
+
+class Device(Protocol):
+    """A `stream` is the vendor's own handle, or None or 0 for the default. Work on one runs in order."""
+
+    name: str
+    """The device as its driver names it."""
+    location: str
+    """As in `View.device`."""
+    prelude: str
+    """The dialect's macros: source/collectives.h lists them."""
+    max_threads: int
+    """The most threads that a block should have: 32 or more."""
+    capturable: bool
+
+    def compile(self, source: str, names: Sequence[str]) -> Sequence[Any]:
+        """The kernels of these names."""
+
+    def allocate(self, nbytes: int, *, mapped: bool = False) -> Buffer:
+        """Aligned to 16 bytes. Mapped memory lies on the host, where kernels write to it."""
+
+    def borrow(self, view: View) -> Buffer | None:
+        """The caller's memory from its first element on, or None if it has to be copied."""
+
+    def as_array(self, buffer: Buffer, shape: tuple[int, int], dtype: str) -> Array:
+        """The buffer as an array of the vendor's library."""
+
+    def write(self, buffer: Buffer, data: NDArray[np.uint8], stream: int | None) -> None:
+        """Queue a copy to the buffer's start. `data` may change as soon as this returns."""
+
+    def launch(
+        self,
+        kernel: Any,
+        blocks: tuple[int, int],
+        threads: int,
+        arguments: Sequence[Buffer | int],
+        stream: int | None,
+    ) -> None:
+        """Queue a kernel. Every integer argument is a signed 64-bit one."""
+
+    def read(self, buffer: Buffer, stream: int | None) -> NDArray[np.uint8]:
+        """Wait for the stream. The bytes may change with the next launch."""
+
+
+class Vendor(Protocol):
+    """Both calls raise `BackendError`, with the command that mends it, if there is no device."""
+
+    def devices(self) -> Sequence[str]:
+        """A description of each device, in the order of their indexes."""
+
+    def open(self, index: int | None) -> Device:
+        """That device, or the best one."""

@@ -1,0 +1,109 @@
+"""Takes a batch through check, adjustments, pick and verify, a block of rows at a time."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.kernels import recipe
+from strata.kernels.arrays import HOST, View, host_bits, widen
+from strata.kernels.batch import NO_TOKEN, Batch, Flag, Records
+from strata.kernels.picker import BAD_PROBABILITIES, Picker, Result, Results
+from strata.kernels.reference import adjust, chunked, probability, ranked
+from strata.kernels.reference.rows import Rows, flagged
+from strata.kernels.window import Status
+
+_BLOCK_LOGITS = 1 << 19  # temporaries of this size stay in the processor's cache
+
+
+class NumpyPicker(Picker):
+    def __init__(self, vocab: int, max_rows: int, guard: bool) -> None:
+        super().__init__("numpy", vocab, max_rows, guard)
+        self._results = np.zeros((len(Result), max_rows), np.int32)
+
+    @property
+    def device_results(self) -> Results:
+        return self._results
+
+    def _upload(self, batch: Batch) -> None:
+        # Like a device, keep a copy: the caller may refill its mask before the launch.
+        self._masks = _by_row([(rows, host_bits(mask).copy()) for rows, mask in batch.masks])
+        self._probabilities = _by_row([(rows, host_bits(q)) for rows, q in batch.probabilities])
+        self._exports = _by_row([(rows, host_bits(out)) for rows, out in batch.exports])
+        self._edits = {row: edits for rows, edits in batch.edits for row in _numbers(rows)}
+
+    def _wait(self) -> Results:
+        return self._results
+
+    def _run(self, logits: View) -> None:
+        bits, records = self._copied_to_host(logits, HOST), self.batch.records
+        self._results[Result.TOKEN] = NO_TOKEN
+        step = max(_BLOCK_LOGITS // self.vocab, 1)
+        with np.errstate(over="ignore", under="ignore", invalid="ignore"):
+            for first in range(0, len(records), step):
+                block = slice(first, min(first + step, len(records)))
+                self._pick_block(block, widen(bits[block]))
+        count = len(records)
+        self._results[Result.ACCEPTED, :count] = _accepted(records, self._results[:, :count])
+
+    def _pick_block(self, block: slice, raw: recipe.F32) -> None:
+        records = self.batch.records[block]
+        values, nonfinite = adjust.checked(raw, records, self.guard)
+        for row in flagged(records, Flag.MASK).nonzero()[0]:
+            adjust.apply_mask(values[row, : self.vocab], self._masks[block.start + row])
+        for row in flagged(records, Flag.EDITS | Flag.BAN | Flag.PENALTIES).nonzero()[0]:
+            adjust.apply_edits(values[row], records[row], self._edits.get(block.start + row))
+
+        rows = Rows.of(values, records, np.arange(block.start, block.stop))
+        status = np.where(rows.best < recipe.LOWEST_RANK, Status.EMPTY, Status.OK)
+        status[nonfinite] = Status.NONFINITE
+        self._results[Result.STATUS, block] = status
+        for alike in _groups(rows.only(status == Status.OK)):
+            self._results[Result.TOKEN, alike.numbers] = self._pick(alike)
+
+    def _pick(self, rows: Rows) -> NDArray[np.int64]:
+        flags = rows.records["flags"][0]
+        if flags & Flag.GREEDY:
+            return ranked.best_tokens(rows)
+        if not flags & Flag.RANKED:
+            return chunked.draw(rows)
+        kept = ranked.kept_set(rows)
+        tokens = ranked.draw(rows, kept)
+        if flags & Flag.EXPORT:
+            for number, weights in zip(rows.numbers, kept.by_id(self.vocab), strict=True):
+                self._exports[number][:] = weights * 2.0**-recipe.WEIGHT_BITS
+        if flags & Flag.JUDGE:
+            q = np.stack([self._probabilities[number] for number in rows.numbers])
+            tokens, valid = probability.judge(rows.records, kept.by_id(self.vocab), q, tokens)
+            self._results[Result.STATUS, rows.numbers[~valid]] = BAD_PROBABILITIES
+        return tokens
+
+
+def _groups(rows: Rows) -> Iterator[Rows]:
+    """Rows that take the same steps, and so can take them together."""
+    steps = rows.records["flags"] & (Flag.GREEDY | Flag.RANKED | Flag.JUDGE | Flag.EXPORT)
+    kinds = steps.astype(np.int64) << 32 | rows.records["top_k"]
+    for kind in set(kinds.tolist()):
+        yield rows.only(kinds == kind)
+
+
+def _accepted(records: Records, results: Results) -> NDArray[np.int64]:
+    """For each row, the count of its window."""
+    if not len(records):
+        return np.zeros(0, np.int64)
+    index, sizes = records["index"].astype(np.int64), records["window_rows"]
+    drafts = records["drafts"][np.arange(len(records)), index % records["drafts"].shape[1]]
+    holds = (results[Result.TOKEN] == drafts) & (index + 1 < sizes)
+    ends = np.where(holds, sizes, index)
+    ends[results[Result.STATUS] == Status.NONFINITE] = -1
+    firsts = (index == 0).nonzero()[0]
+    return np.minimum.reduceat(ends, firsts).repeat(sizes[firsts])
+
+
+def _by_row(arrays: list[tuple[slice, NDArray[Any]]]) -> dict[int, NDArray[Any]]:
+    return {row: array[row - rows.start] for rows, array in arrays for row in _numbers(rows)}
+
+
+def _numbers(rows: slice) -> range:
+    return range(rows.start, rows.stop)

@@ -1,0 +1,54 @@
+"""Picks that go by rank: greedy, and any with top-k."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.kernels import recipe
+from strata.kernels.recipe import U64
+from strata.kernels.reference.rows import Rows, locate, randoms, top_p_mass
+
+
+@dataclass(frozen=True, slots=True)
+class KeptSet:
+    """Each row's first k tokens, best first. Those that a filter dropped weigh nothing."""
+
+    ids: NDArray[np.int64]
+    weights: U64
+
+    def by_id(self, vocab: int) -> U64:
+        weights = np.zeros((len(self.ids), vocab), np.uint64)
+        np.put_along_axis(weights, self.ids, self.weights, axis=1)
+        return weights
+
+
+def best_tokens(rows: Rows) -> NDArray[np.int64]:
+    chunk = recipe.id_of(rows.best) // recipe.CHUNK
+    return recipe.id_of(rows.ranks(np.arange(len(chunk)), chunk).max(axis=1))
+
+
+def kept_set(rows: Rows) -> KeptSet:
+    ranks = _first(rows, int(rows.records["top_k"][0]))
+    top, scale = recipe.value_of(rows.best)[:, None], rows.records["scale"][:, None]
+    weights = recipe.weight(recipe.value_of(ranks), top, scale)
+    through = weights.cumsum(axis=1)
+    kept = through - weights < top_p_mass(rows.records, through[:, -1])[:, None]
+    kept &= ranks >= rows.min_p_floor()[:, None]
+    return KeptSet(recipe.id_of(ranks), weights * kept)
+
+
+def draw(rows: Rows, kept: KeptSet) -> NDArray[np.int64]:
+    place = locate(kept.weights, randoms(rows.records)[0])
+    return kept.ids[np.arange(len(place)), place]
+
+
+def _first(rows: Rows, k: int) -> U64:
+    """The k highest ranks, in order. They all lie in the k chunks with the highest tops."""
+    chunks = recipe.id_of(_highest(rows.tops, k)) // recipe.CHUNK
+    ranks = rows.ranks(np.arange(len(chunks))[:, None], chunks).reshape(len(chunks), -1)
+    return np.sort(_highest(ranks, k), axis=1)[:, ::-1]
+
+
+def _highest(ranks: U64, count: int) -> U64:
+    return ranks if count >= ranks.shape[1] else np.partition(ranks, -count, axis=1)[:, -count:]

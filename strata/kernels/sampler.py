@@ -1,0 +1,202 @@
+"""The kernels, for somebody else's engine."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Unpack
+
+from strata.errors import InputError
+from strata.kernels.arguments import Context, Ids, Positions, Samplings, pack_arguments
+from strata.kernels.arrays import LOGIT_TYPES, View, producer_stream, view_of
+from strata.kernels.backends import AUTO, open_backend
+from strata.kernels.picker import STATUSES, Picker, Result
+from strata.kernels.window import Array, Status, Verdict
+from strata.sampling import Sampling
+from strata.settings import setting
+
+_NEUTRAL = Sampling()
+_KEPT_PICKERS = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Picks:
+    """An entry for each row. A row whose status is not `OK` has token -1."""
+
+    tokens: list[int]
+    status: list[Status]
+
+    @property
+    def nonfinite(self) -> list[bool]:
+        return [status is Status.NONFINITE for status in self.status]
+
+
+class Sampler:
+    """Checks, samples and verifies `[rows, vocab]` logits in float32, float16 or bfloat16.
+
+    `stream` is a CUDA or HIP stream or its handle; for a PyTorch tensor it defaults to PyTorch's
+    current one. The other keywords are `prompt`, `reply`, `mask`, `ban`, `ban_bias` and
+    `allow_neg_inf`, described in docs/sampling.md.
+    """
+
+    def __init__(self, backend: str | None = None, *, nan_guard: bool | None = None) -> None:
+        self._backend: str = setting("backend", backend)
+        self._guard: bool = setting("nan_guard", nan_guard)
+        self._pickers: dict[tuple[str, int], Picker] = {}
+        self._lock = threading.Lock()
+        if self._backend != AUTO:
+            open_backend(self._backend)  # a missing one fails here, not at the first call
+
+    def sample(
+        self,
+        logits: Array,
+        sampling: Samplings = _NEUTRAL,
+        positions: Positions = None,
+        *,
+        stream: object = None,
+        **context: Unpack[Context],
+    ) -> Picks:
+        """Pick a token on every row. Positions default to the rows' numbers."""
+        with self._lock:
+            return _picks(self._start(logits, sampling, positions, None, None, stream, context))
+
+    def verify(
+        self,
+        logits: Array,
+        drafts: Ids,
+        sampling: Sampling = _NEUTRAL,
+        position: int = 0,
+        *,
+        draft_probabilities: Array | None = None,
+        stream: object = None,
+        **context: Unpack[Context],
+    ) -> Verdict:
+        """Verify one window of `len(drafts) + 1` rows, whose first row picks at `position`.
+
+        With `draft_probabilities`, float32 `[len(drafts), vocab]`, the probability rule applies.
+        """
+        with self._lock:
+            return self._start(
+                logits, sampling, position, [drafts], draft_probabilities, stream, context
+            ).collect()[0]
+
+    def verify_batch(
+        self,
+        logits: Array,
+        drafts: Sequence[Ids],
+        sampling: Samplings,
+        positions: Positions,
+        *,
+        draft_probabilities: Array | None = None,
+        stream: object = None,
+        **context: Unpack[Context],
+    ) -> list[Verdict]:
+        """Verify several windows, whose rows and draft probabilities follow one another."""
+        with self._lock:
+            return self._start(
+                logits, sampling, positions, drafts, draft_probabilities, stream, context
+            ).collect()
+
+    def plan(self, logits: Array) -> "Plan":
+        """The form that does not wait, for logits of this shape, type and device."""
+        view = view_of("logits", logits, LOGIT_TYPES)
+        return Plan(self._new_picker(view, view.shape[0]), logits)
+
+    def _start(
+        self,
+        logits: Array,
+        sampling: Samplings,
+        positions: Positions,
+        drafts: Sequence[Ids] | None,
+        q: Array | None,
+        stream: object,
+        context: Context,
+    ) -> Picker:
+        handle = _handle(stream, logits)
+        view = view_of("logits", logits, LOGIT_TYPES, handle)
+        picker = self._picker_for(view)
+        picker.load_batch(
+            pack_arguments(view.shape, sampling, positions, drafts, q, context), handle
+        )
+        picker.launch_view(view, handle)
+        return picker
+
+    def _picker_for(self, logits: View) -> Picker:
+        rows, vocab = logits.shape
+        picker = self._pickers.get((logits.device, vocab))
+        if picker is None or picker.max_rows < rows:
+            if len(self._pickers) >= _KEPT_PICKERS:
+                del self._pickers[next(iter(self._pickers))]
+            picker = self._pickers[logits.device, vocab] = self._new_picker(logits, rows)
+        return picker
+
+    def _new_picker(self, logits: View, rows: int) -> Picker:
+        backend = open_backend(self._backend, logits.device)
+        return backend.picker(vocab=logits.shape[1], max_rows=max(rows, 1), guard=self._guard)
+
+
+class Plan:
+    """A call in three steps, made by `Sampler.plan`: `load`, `launch`, then read the results.
+
+    `launch` does not wait and allocates nothing, so a CUDA graph can record it. Each replay
+    follows the latest `load`.
+    """
+
+    def __init__(self, picker: Picker, logits: Array) -> None:
+        self._picker = picker
+        self._logits = logits
+        self.launch()  # with no row loaded: it compiles now, outside any capture
+
+    def load(
+        self,
+        sampling: Samplings,
+        positions: Positions,
+        *,
+        drafts: Sequence[Ids] | None = None,
+        draft_probabilities: Array | None = None,
+        stream: object = None,
+        **context: Unpack[Context],
+    ) -> None:
+        """Queue the arguments of `Sampler.sample` or, with `drafts`, of `Sampler.verify_batch`."""
+        shape = (self._picker.max_rows, self._picker.vocab)
+        batch = pack_arguments(shape, sampling, positions, drafts, draft_probabilities, context)
+        self._picker.load_batch(batch, _handle(stream, self._logits))
+
+    def launch(self, logits: Array | None = None, *, stream: object = None) -> None:
+        """Queue the kernels: on `logits`, or on the array that the plan was made for."""
+        logits = self._logits if logits is None else logits
+        self._picker.launch(logits, _handle(stream, logits))
+
+    @property
+    def tokens(self) -> Array:
+        """int32 `[rows]` on the backend's device: each row's pick, or -1."""
+        return self._picker.device_results[Result.TOKEN.value]
+
+    @property
+    def accepted(self) -> Array:
+        """int32 `[rows]`, likewise. At a window's first row: its accepted drafts; -1 if flagged."""
+        return self._picker.device_results[Result.ACCEPTED.value]
+
+    def picks(self, *, stream: object = None) -> Picks:
+        """Wait for the latest launch or replay, and give every row's result."""
+        self._picker.stream = _handle(stream, self._logits)
+        return _picks(self._picker)
+
+    def verdicts(self, *, stream: object = None) -> list[Verdict]:
+        """Wait for the latest launch or replay, and give every window's result."""
+        self._picker.stream = _handle(stream, self._logits)
+        return self._picker.collect()
+
+
+def _picks(picker: Picker) -> Picks:
+    tokens, statuses = picker.results()[: Result.ACCEPTED].tolist()
+    return Picks(tokens, [STATUSES[status] for status in statuses])
+
+
+def _handle(stream: object, logits: Array) -> int:
+    if stream is None:
+        return producer_stream(logits)
+    handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    if not isinstance(handle, int):
+        kind = type(stream).__name__
+        raise InputError(f"stream must be a PyTorch or CuPy stream, or a handle, not {kind}")
+    return handle
