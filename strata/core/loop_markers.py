@@ -1,0 +1,76 @@
+"""What the loop breaker knows about a model's tokens: edges, spellings and the end of a turn."""
+
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Self
+
+from strata.errors import InputError
+from strata.sampling import whole_number
+
+MAX_ID = 2**31 - 1
+
+THINK, END_THINK, FENCE = "<think>", "</think>", "```"
+CALL, END_CALL = "<tool_call>", "</tool_call>"
+_MARKER = re.compile("|".join((THINK, END_THINK, CALL, END_CALL, FENCE)))
+_MARKER_PREFIX = len(END_CALL) - 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Markers:
+    """Made once for a tokenizer, and shared by the breakers of all its replies."""
+
+    spell: Callable[[int], str] = lambda token: ""
+    encode: Callable[[str], Sequence[int]] = lambda text: ()
+    edges: frozenset[int] = frozenset()
+    """Ids that are edges whatever they spell."""
+    end_tokens: tuple[int, ...] = ()
+
+    @classmethod
+    def from_tokenizer(cls, tokenizer: Any) -> Self:
+        """For Strata's tokenizers and for transformers'."""
+
+        def encode(text: str) -> Sequence[int]:
+            return tuple(tokenizer.encode(text, add_special_tokens=False))
+
+        if hasattr(tokenizer, "token_bytes"):
+            return cls(
+                spell=cache(lambda token: tokenizer.token_bytes(token).decode(errors="replace")),
+                encode=encode,
+                end_tokens=tuple(sorted(tokenizer.stop_tokens)),
+            )
+        if not hasattr(tokenizer, "eos_token_id"):
+            raise InputError(f"expected a transformers tokenizer, not {type(tokenizer).__name__}")
+        size, end = len(tokenizer), tokenizer.eos_token_id
+        return cls(
+            spell=cache(lambda token: tokenizer.decode([token]) if token < size else ""),
+            encode=encode,
+            end_tokens=() if end is None else (end,),
+        )
+
+
+class MarkerReader:
+    """Finds markers in the text, since their ids change with the characters around them."""
+
+    def __init__(self, spell: Callable[[int], str]) -> None:
+        self._spell = spell
+        self._tail = ""
+
+    def push(self, token: int) -> Sequence[str]:
+        """The markers that this token completes."""
+        piece = self._spell(token)
+        text = self._tail + piece
+        self._tail = text[-_MARKER_PREFIX:]
+        if ">" not in piece and "`" not in piece:
+            return ()
+        found = list(_MARKER.finditer(text))
+        if found:
+            self._tail = text[found[-1].end() :][-_MARKER_PREFIX:]
+        return [match[0] for match in found]
+
+
+def token_ids(name: str, ids: Iterable[int]) -> tuple[int, ...]:
+    if not isinstance(ids, Iterable):
+        raise InputError(f"{name} must be a list of token ids, not {ids!r:.40}")
+    return tuple(whole_number(f"an id in {name}", token, 0, MAX_ID) for token in ids)
