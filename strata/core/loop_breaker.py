@@ -33,7 +33,7 @@ class LoopBreaker:
         markers = _markers or Markers()
         self._markers = replace(
             markers,
-            edges=frozenset(token_ids("edges", edges)),
+            edges=markers.edges.union(token_ids("edges", edges)),
             end_tokens=token_ids("end_tokens", end_tokens) or markers.end_tokens,
         )
         self._span: int = setting("loop_break_span", span)
