@@ -1,0 +1,115 @@
+"""Imports llama-cpp-python, keeps its chatter off the terminal, and says which build it is."""
+
+import ctypes
+import logging
+import re
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from strata.errors import ModelError
+
+OLDEST_VERSION = (0, 3, 38)
+
+_INSTALL = "install Strata's `gguf` extra, or run: pip install --upgrade llama-cpp-python"
+_ERROR_LEVEL = 4  # GGML_LOG_LEVEL_ERROR
+
+_log = logging.getLogger(__name__)
+_errors: deque[str] = deque(maxlen=16)
+
+
+class NativeError(ModelError):
+    """llama.cpp could not make something. The message is what it logged."""
+
+
+@cache
+def llama() -> Any:
+    """The module `llama_cpp`, ready for use."""
+    try:
+        module = import_module("llama_cpp")
+    except ImportError:
+        raise ModelError(f"GGUF files need llama-cpp-python: {_INSTALL}") from None
+    except (OSError, RuntimeError) as error:  # a GPU build whose vendor libraries are missing
+        raise ModelError(f"llama-cpp-python is installed but does not load: {error}") from error
+    if tuple(map(int, re.findall(r"\d+", module.__version__))) < OLDEST_VERSION:
+        raise ModelError(f"llama-cpp-python {module.__version__} is too old: {_INSTALL}")
+    module.llama_log_set(_on_log, None)
+    module.llama_backend_init()
+    return module
+
+
+def create(constructor: Callable[..., int | None], *arguments: object) -> int:
+    """Call a slow constructor that returns null on failure."""
+    _errors.clear()
+    # On the main thread, a Ctrl-C would be raised inside the log callback, and lost there.
+    with ThreadPoolExecutor(1) as thread:
+        handle = thread.submit(constructor, *arguments).result()
+    if not handle:
+        raise NativeError(logged_errors())
+    return handle
+
+
+def logged_errors() -> str:
+    """The errors logged since the last call, without the C++ function names before them."""
+    lines = [re.sub(r"^\w+: ", "", line) for line in _errors]
+    _errors.clear()
+    return "; ".join(dict.fromkeys(lines)) or "llama.cpp gave no reason"
+
+
+def describe_build() -> str:
+    """One line for `strata devices`: which llama.cpp is installed, or how to get one."""
+    try:
+        version = llama().__version__
+    except ModelError as error:
+        return f"unavailable: {error}"
+    devices = ", ".join(f"{name} ({description})" for name, description in gpu_devices())
+    backends = _accelerator_backends()
+    if not backends:
+        return f"llama-cpp-python {version}, CPU build"
+    return f"llama-cpp-python {version}, {' + '.join(backends)} build: {devices or 'no GPU found'}"
+
+
+def gpu_devices() -> list[tuple[str, str]]:
+    """The name and description of each GPU that this build can use."""
+    devices = [_ggml("dev_get", ctypes.c_void_p, index) for index in range(_count("dev"))]
+    return [
+        (_text("dev_name", device), _text("dev_description", device))
+        for device in devices
+        if _ggml("dev_type", ctypes.c_int, device) in _GPU_TYPES
+    ]
+
+
+_GPU_TYPES = (1, 2)  # GGML_BACKEND_DEVICE_TYPE_GPU and _IGPU
+
+
+def _accelerator_backends() -> list[str]:
+    registries = [_ggml("reg_get", ctypes.c_void_p, index) for index in range(_count("reg"))]
+    names = [_text("reg_name", registry) for registry in registries]
+    return [name for name in names if name != "CPU"]
+
+
+def _count(kind: str) -> int:
+    return int(_ggml(f"{kind}_count", ctypes.c_size_t))
+
+
+def _text(function: str, handle: int) -> str:
+    return str(_ggml(function, ctypes.c_char_p, handle).decode(errors="replace"))
+
+
+def _ggml(function: str, result: Any, *arguments: int) -> Any:
+    """llama-cpp-python does not bind ggml's list of backends. Each argument is pointer-sized."""
+    llama()
+    library = import_module("llama_cpp._ggml").libggml
+    prototype = ctypes.CFUNCTYPE(result, *[ctypes.c_void_p] * len(arguments))
+    return prototype((f"ggml_backend_{function}", library))(*arguments)
+
+
+@ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)
+def _on_log(level: int, text: bytes, _user_data: int | None) -> None:
+    line = " ".join(text.decode(errors="replace").split())
+    _log.debug("%s", line)
+    if level == _ERROR_LEVEL:
+        _errors.append(line)

@@ -1,0 +1,132 @@
+"""From `ModelOptions` to llama.cpp's settings."""
+
+import os
+import re
+from typing import Any
+
+import psutil
+
+from strata.errors import InputError, ModelError, OutOfMemoryError
+from strata.models.gguf.context import Context
+from strata.models.gguf.files import locate
+from strata.models.gguf.library import NativeError, describe_build, gpu_devices, llama
+from strata.models.gguf.runner import GgufRunner
+from strata.models.gguf.weights import NO_MEMORY, Weights
+from strata.models.protocol import ModelOptions
+from strata.settings import MAX_WINDOW_ROWS
+
+# llama.cpp allocates every slot's whole context at once, so a model's 128K is no default.
+DEFAULT_TOKENS_IN_ALL = 32768
+DEFAULT_TOKENS_A_SLOT = 8192
+_SMALLEST_DEFAULT = 2048
+_MOST_TOKENS = 2**30
+_CELL_PADDING = 256
+_KV_TYPES = {"float32": 0, "float16": 1, "bfloat16": 30}  # enum ggml_type
+
+
+def load_runner(options: ModelOptions) -> GgufRunner:
+    api = llama()
+    _check(options)
+    placement = _placement(options)
+    weights = Weights(locate(options.model), **placement)
+    if api.llama_model_has_encoder(weights.handle) or api.llama_model_is_diffusion(weights.handle):
+        raise ModelError(f"{weights.path} is not a decoder-only language model")
+    on_gpu = placement["n_gpu_layers"] != 0
+    memory, context = _open_context(weights, options, _context_settings(options, on_gpu))
+    return GgufRunner(
+        memory,
+        slots=options.slots,
+        context=context,
+        max_rows=options.slots * MAX_WINDOW_ROWS,
+        weight_bytes=api.llama_model_size(weights.handle),
+        sliding_window=api.llama_model_n_swa(weights.handle) > 0,
+    )
+
+
+def thread_count() -> int:
+    """`OMP_NUM_THREADS`, as for PyTorch; else the physical cores that this process may use."""
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    if asked.isdecimal() and int(asked):
+        return int(asked)
+    cores: int = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    return min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores
+
+
+def _check(options: ModelOptions) -> None:
+    if options.layer_split is not None:
+        raise InputError("a GGUF file takes no --layer-split: llama.cpp uses every visible GPU")
+    if options.dtype not in (None, "auto", *_KV_TYPES):
+        raise InputError(f"dtype must be one of {', '.join(_KV_TYPES)}, not {options.dtype!r:.40}")
+    if options.slots > (most := llama().llama_max_parallel_sequences()):
+        raise InputError(f"llama.cpp runs at most {most} slots, not {options.slots}")
+    layers = options.gpu_layers
+    if layers is not None and (type(layers) is not int or not -1 <= layers < 2**31):
+        raise InputError(f"gpu_layers must be a count of layers, or -1 for all, not {layers!r:.40}")
+
+
+def _placement(options: ModelOptions) -> dict[str, int]:
+    """Every layer goes to the GPUs that the build has, unless the options say otherwise."""
+    device = options.device or "auto"
+    layers = -1 if options.gpu_layers is None else options.gpu_layers
+    if not (named := re.fullmatch(r"auto|cpu|(cuda|xpu|mps)(?::(\d+))?", device)):
+        raise InputError(f"device must be cpu, cuda, cuda:N, xpu or xpu:N, not {device!r:.40}")
+    if device == "cpu" and options.gpu_layers:
+        raise InputError("--gpu-layers cannot go with --device cpu")
+    gpus, index = len(gpu_devices()), int(named[2] or 0)
+    if layers != 0 and (named[1] or options.gpu_layers) and index >= gpus:
+        raise ModelError(
+            f"llama.cpp has no such GPU to offload to ({describe_build()}): install its CUDA, HIP "
+            "or SYCL build, or leave out --gpu-layers and --device"
+        )
+    if device == "cpu" or not gpus or not layers:
+        return {"n_gpu_layers": 0}
+    alone = {"split_mode": llama().LLAMA_SPLIT_MODE_NONE, "main_gpu": index} if named[2] else {}
+    return {"n_gpu_layers": layers, **alone}
+
+
+def _context_settings(options: ModelOptions, on_gpu: bool) -> dict[str, Any]:
+    api, threads = llama(), thread_count()
+    kv_type = _KV_TYPES.get(options.dtype or "", _KV_TYPES["float16"])
+    flash = api.LLAMA_FLASH_ATTN_TYPE_AUTO if on_gpu else api.LLAMA_FLASH_ATTN_TYPE_DISABLED
+    return {
+        "n_seq_max": options.slots,
+        "n_outputs_max": options.slots * MAX_WINDOW_ROWS,
+        "n_threads": threads,
+        "n_threads_batch": threads,
+        "type_k": kv_type,
+        "type_v": kv_type,
+        "flash_attn_type": flash,
+        "op_offload": on_gpu,
+        "kv_unified": False,  # cells of its own for each slot, so that its NaN reaches no other
+        "swa_full": False,
+    }
+
+
+def _open_context(
+    weights: Weights, options: ModelOptions, settings: dict[str, Any]
+) -> tuple[Context, int]:
+    """A default context shrinks until it fits. One that was asked for never does."""
+    context = _context_length(weights, options)
+    while True:
+        cells = options.slots * -(-context // _CELL_PADDING) * _CELL_PADDING
+        try:
+            return Context(weights, n_ctx=cells, n_batch=cells, **settings), context
+        except NativeError as error:
+            if not NO_MEMORY.search(str(error)):
+                raise ModelError(f"llama.cpp cannot run {weights.path}: {error}") from None
+        if options.context or context // 2 < _SMALLEST_DEFAULT:
+            raise OutOfMemoryError(
+                f"no memory for {options.slots} x {context} tokens of context: "
+                "lower --context, --slots or --gpu-layers"
+            )
+        context //= 2
+
+
+def _context_length(weights: Weights, options: ModelOptions) -> int:
+    trained = llama().llama_model_n_ctx_train(weights.handle) or DEFAULT_TOKENS_IN_ALL
+    most = min(trained, _MOST_TOKENS // options.slots)
+    if options.context is None:
+        return int(min(most, max(DEFAULT_TOKENS_IN_ALL // options.slots, DEFAULT_TOKENS_A_SLOT)))
+    if options.context > most:
+        raise InputError(f"context must be at most {most} for this model, not {options.context}")
+    return options.context
