@@ -54,15 +54,21 @@ class Snapshot(Protocol):
 class Pass(Protocol):
     """A forward pass that has begun. It ends with one call of `commit` or `discard`."""
 
-    def finish(self, launch: Launch) -> Array | None:
+    def finish(self, launch: Launch, *, capturable: bool = False) -> Array | None:
         """Queue the last stage and then `launch` on its logits, without waiting for either.
 
         The logits are `[rows, vocab]`: each feed's rows in order, then any padding up to
         `Model.max_rows`. They hold until the next `finish`. With no rows wanted there is no launch.
+
+        A `capturable` launch may be recorded with the forward pass. Passes with an equal launch
+        then replay that record, and do not call it.
         """
 
     def commit(self, kept: Sequence[int]) -> None:
-        """Keep this many of each feed's tokens. The rest leaves no trace, even if it was NaN."""
+        """Keep this many of each feed's tokens: 0, or all but some of the drafts.
+
+        The rest leaves no trace, even if it was NaN.
+        """
 
     def discard(self) -> None:
         """Leave every slot as it was before this pass began."""
@@ -83,6 +89,8 @@ class Model(Protocol):
     """With more than one, a second pass may begin before the first is committed."""
     rewinds: bool
     """Whether state can be cut back to any length. Recurrent state cannot."""
+    weight_bytes: int
+    """The size of the weights, which stands for the cost of a window."""
 
     def begin(self, feeds: Sequence[Feed]) -> Pass:
         """Queue every stage but the last, for feeds of distinct slots.

@@ -1,0 +1,88 @@
+"""The layout of a pass: every feed's tokens in one flat run, and where each token belongs."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from strata.models.protocol import Feed
+
+
+class Mark(NamedTuple):
+    """How far a slot has come. See `layers.DeltaNet` for versions and replay."""
+
+    length: int = 0
+    version: int = 0  # of the recurrent state; 0 is the empty one, which is never written
+    replay: int = 0  # drafts that were kept after that version was stored
+
+
+class Span(NamedTuple):
+    """A feed, the state that it follows, and the version that it stores."""
+
+    feed: Feed
+    after: Mark
+    target: int
+
+    @property
+    def drafts(self) -> int:
+        return max(self.feed.rows - 1, 0)
+
+    def keeping(self, kept: int) -> Mark:
+        if not kept:
+            return self.after
+        rejected = len(self.feed.tokens) - kept
+        return Mark(self.after.length + kept, self.target, self.drafts - rejected)
+
+
+class Columns(NamedTuple):
+    """int32 `[tokens]` each, on the device. Padding is 0 in all of them."""
+
+    token: Tensor
+    position: Tensor
+    rank: Tensor  # tokens before this one in its feed
+    left: Tensor  # tokens from this one to the end of its feed
+    slot: Tensor
+    drafts: Tensor
+    source: Tensor
+    replay: Tensor
+    target: Tensor
+    picked: Tensor  # for each row of logits, its token
+
+
+@dataclass(frozen=True)
+class Batch:
+    spans: Sequence[Span]
+    """For operators that run from the host. Those that may be captured read only `columns`."""
+    columns: Columns
+    masks: dict[tuple[int, int], Tensor | None] = field(default_factory=dict)
+    """Attention masks by slot and sliding window, which the layers of a pass share."""
+
+    @classmethod
+    def over(cls, spans: Sequence[Span], table: Tensor, size: int) -> "Batch":
+        return cls(spans, Columns(*table[:, :size]))
+
+    def split(self, rows: Tensor) -> Iterator[tuple[Span, Tensor]]:
+        counts = [len(span.feed.tokens) for span in self.spans]
+        return zip(self.spans, rows.split(counts), strict=True)
+
+
+def tabulate(spans: Sequence[Span], size: int) -> Tensor:
+    """The columns as one host table, so that a single copy takes them to a device."""
+    entries: list[tuple[int, ...]] = []
+    picked: list[int] = []
+    for span in spans:
+        feed, after = span.feed, span.after
+        shared = (feed.slot, span.drafts, after.version, after.replay, span.target)
+        entries += [
+            (token, after.length + rank, rank, len(feed.tokens) - rank, *shared)
+            for rank, token in enumerate(feed.tokens)
+        ]
+        picked += range(len(entries) - feed.rows, len(entries))
+    # Triton compiles anew for each alignment, so every column starts at a multiple of 16 bytes.
+    table = np.zeros((len(Columns._fields), -(-size // 4) * 4), np.int32)
+    table[:-1, : len(entries)] = np.array(entries, np.int32).reshape(-1, len(table) - 1).T
+    table[-1, : len(picked)] = picked
+    return torch.from_numpy(table)

@@ -1,0 +1,115 @@
+"""Reads a model through transformers: first its shape, then its weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+import transformers
+from huggingface_hub import hf_hub_download
+from transformers import modeling_utils
+from transformers.utils import logging
+
+from strata.errors import ModelError, StrataError
+from strata.models.protocol import ModelOptions
+from strata.models.pytorch.memory import room_for
+from strata.models.text.hub import hub_errors
+
+
+def read_config(options: ModelOptions) -> Any:
+    name = options.model
+    if not (folder := Path(name).expanduser()).is_dir():
+        with hub_errors(name), _reporting(progress=False):
+            hf_hub_download(name, "config.json")
+    elif not (folder / "config.json").is_file():
+        raise ModelError(f"{name} is not a model folder: it has no config.json")
+    with _explained(options):
+        return transformers.AutoConfig.from_pretrained(
+            _source(options), trust_remote_code=options.trust_remote_code
+        )
+
+
+def outline(config: Any, options: ModelOptions, dtype: torch.dtype) -> Any:
+    """The model with no memory behind its weights."""
+    with _explained(options), torch.device("meta"):
+        return transformers.AutoModelForCausalLM.from_config(
+            config, dtype=dtype, trust_remote_code=options.trust_remote_code
+        )
+
+
+def read_weights(options: ModelOptions, dtype: torch.dtype, devices: dict[str, str]) -> Any:
+    """`devices` maps the names of modules to where their weights go."""
+    with _explained(options):
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            _source(options),
+            dtype=dtype,
+            device_map=devices,
+            trust_remote_code=options.trust_remote_code,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+        )
+    # transformers fills these with random numbers, and goes on.
+    if bad := {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}:
+        raise ModelError(
+            f"the weights of {options.model} do not match its config.json: {len(bad)} tensors "
+            f"are missing or of another shape, such as {min(bad)}"
+        )
+    return model.requires_grad_(False)
+
+
+@contextmanager
+def for_stages() -> Iterator[None]:
+    """Turns off two steps of transformers' loader that it has no switch for.
+
+    Its dispatch would stream a CPU stage's weights to a GPU on every pass. Its warm-up puts all
+    weights in one allocation, so those that are joined afterwards could never be given back.
+    """
+    skipped: Any = dict.fromkeys(("accelerate_dispatch", "caching_allocator_warmup"), _skip)
+    with mock.patch.multiple(modeling_utils, create=True, **skipped):
+        yield
+
+
+def _skip(*args: object, **kwargs: object) -> None:
+    pass
+
+
+def _source(options: ModelOptions) -> str:
+    folder = Path(options.model).expanduser()
+    return str(folder) if folder.is_dir() else options.model
+
+
+@contextmanager
+def _explained(options: ModelOptions) -> Iterator[None]:
+    try:
+        with room_for("the weights"), _reporting(progress=options.progress):
+            yield
+    except StrataError:
+        raise
+    except Exception as error:  # transformers passes on the errors of a dozen libraries
+        raise ModelError(f"cannot load {options.model}: {_reason(error)}") from error
+
+
+def _reason(error: Exception) -> str:
+    text = " ".join(str(error).split())
+    if "trust_remote_code" in text:
+        return "it needs code of its own. Read that code, then allow it with --trust-remote-code"
+    if "Unrecognized configuration class" in text:
+        return "it is not a language model that continues text"
+    return f"{text:.400}" or type(error).__name__
+
+
+@contextmanager
+def _reporting(*, progress: bool) -> Iterator[None]:
+    """Progress bars if they are wanted, and none of the warnings that our errors replace."""
+    verbosity, hidden = logging.get_verbosity(), not progress and logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    if hidden:
+        logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if hidden:
+            logging.enable_progress_bar()

@@ -1,0 +1,221 @@
+"""Runs any architecture through transformers' own forward pass and cache, a slot at a time."""
+
+import copy
+import inspect
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
+
+from strata.errors import ModelError
+from strata.models.protocol import Feed, Launch, Snapshot
+from strata.models.pytorch.checks import check_cut, check_feed, check_kept
+from strata.models.pytorch.lane import open_lane
+from strata.models.pytorch.memory import room_for
+from strata.models.pytorch.placement import Placement
+from strata.settings import MAX_WINDOW_ROWS
+
+_CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")
+
+
+@dataclass(frozen=True)
+class Held:
+    """A slot's state. Nothing writes to `cache` again: a pass works on a fork of it."""
+
+    cache: Any = None
+    length: int = 0
+    unread: tuple[int, ...] = ()
+    """The last tokens, if they were kept from drafts that a recurrent cache had to forget."""
+
+
+@dataclass(frozen=True)
+class Saved:
+    length: int
+    nbytes: int
+    held: Held
+    homes: list[torch.device]
+
+
+class Fallback:
+    stages = 1  # a split model is one forward call, so passes cannot overlap
+
+    def __init__(self, model: Any, placement: Placement, slots: int) -> None:
+        self.context = placement.context
+        self.max_rows = slots * MAX_WINDOW_ROWS
+        self.device = str(placement.stages[-1][0])
+        self.weight_bytes = int(model.get_memory_footprint())
+        self.rewinds = _holds_only_keys_and_values(model)
+        self.held = [Held()] * slots
+        self.lane = open_lane(torch.device(self.device))
+        self._model = model
+        self._entry = placement.stages[0][0]
+        self._accepted = inspect.signature(model.forward).parameters
+        self._keyword = next((name for name in _CACHE_KEYWORDS if name in self._accepted), "")
+        if not self._keyword:
+            raise ModelError(f"{type(model).__name__} keeps no cache that Strata can manage")
+        self._stepwise = False
+        with room_for("a forward pass"), torch.no_grad():
+            self._probe()
+
+    def _probe(self) -> None:
+        """Learn by trying: the width of a row, the size of the state, and how to continue it."""
+        _, start = self._read(Held(), [1, 2], 1)
+        together, end = self._read(start, [3, 4], 2)
+        self.vocab = together.shape[1]
+        self._token_bytes = (_nbytes(end.cache) - _nbytes(start.cache)) // 2
+        self._fixed_bytes = _nbytes(start.cache) - 2 * self._token_bytes
+        if not self.rewinds:
+            # Some recurrent models start afresh, silently, when given several tokens at once.
+            whole = self._read(Held(), [1, 2, 3, 4], 2)[0]
+            self._stepwise = True
+            rounding = (self._read(start, [3, 4], 2)[0] - whole).norm() + 1e-5 * whole.norm()
+            self._stepwise = bool((together - whole).norm() > 3 * rounding)
+
+    def begin(self, feeds: Sequence[Feed]) -> "_Pass":
+        for feed in feeds:
+            check_feed(feed, self.held[feed.slot].length, self)
+        return _Pass(self, feeds)
+
+    def run(self, feed: Feed) -> tuple[Tensor, Held, Held]:
+        """A feed's logits, the state after it, and the latest state that holds no draft."""
+        held, tokens = self.held[feed.slot], list(feed.tokens)
+        if self.rewinds or feed.rows <= 1:
+            logits, end = self._read(held, tokens, feed.rows)
+            return logits, end, end
+        sure = len(tokens) - feed.rows + 1
+        first, middle = self._read(held, tokens[:sure], 1)
+        others, end = self._read(middle, tokens[sure:], feed.rows - 1)
+        return torch.cat([first, others]), end, middle
+
+    def _read(self, held: Held, tokens: list[int], rows: int) -> tuple[Tensor, Held]:
+        cache = self._fork(held.cache)
+        position, unread = held.length - len(held.unread), [*held.unread, *tokens]
+        step = 1 if self._stepwise and cache is not None else len(unread)
+        parts = []
+        for start in range(0, len(unread), step):
+            logits, cache = self._forward(cache, unread[start : start + step], position + start)
+            parts.append(logits)
+        logits = torch.cat(parts).to(self.device)
+        return logits[len(logits) - rows :], Held(cache, held.length + len(tokens))
+
+    def _forward(self, cache: Any, tokens: list[int], position: int) -> tuple[Tensor, Any]:
+        positions = torch.arange(position, position + len(tokens), device=self._entry)
+        optional = {"position_ids": positions[None], "logits_to_keep": MAX_WINDOW_ROWS}
+        output = self._model(
+            input_ids=torch.tensor([tokens], device=self._entry),
+            use_cache=True,
+            **{self._keyword: cache},
+            **{name: value for name, value in optional.items() if name in self._accepted},
+        )
+        return output.logits[0, -MAX_WINDOW_ROWS:], output[self._keyword]
+
+    def _fork(self, cache: Any) -> Any:
+        if not self.rewinds:
+            return copy.deepcopy(cache)
+        if cache is None:
+            return DynamicCache()  # with no config it keeps all that a sliding window has passed
+        # Such a cache replaces its tensors and never writes into them, so a fork shares them.
+        return _rebuilt(cache, list(tensors_of(cache)))
+
+    def cut(self, held: Held, length: int) -> Held:
+        check_cut(length, held.length, self)
+        if length in (0, held.length):
+            return held if length else Held()
+        cache = self._fork(held.cache)
+        cache.crop(length - held.length)
+        return Held(cache, length)
+
+    def truncate(self, slot: int, length: int) -> None:
+        self.held[slot] = self.cut(self.held[slot], length)
+
+    def wipe(self, slot: int) -> None:
+        self.truncate(slot, 0)
+
+    def state_bytes(self, length: int) -> int:
+        return self._fixed_bytes + length * self._token_bytes
+
+    def snapshot(self, slot: int) -> Saved:
+        held = self.held[slot]
+        parts = list(tensors_of(held.cache))
+        with room_for("a copy of a conversation"), self.lane.entered():
+            cache = _rebuilt(held.cache, [part.to("cpu", copy=True) for part in parts])
+        homes = [part.device for part in parts]
+        return Saved(held.length, _nbytes(cache), replace(held, cache=cache), homes)
+
+    def restore(self, slot: int, snapshot: Snapshot, length: int) -> None:
+        assert isinstance(snapshot, Saved)
+        held = self.cut(snapshot.held, length)
+        self.wipe(slot)
+        with room_for("a restored conversation"), self.lane.entered():
+            parts = list(map(Tensor.to, tensors_of(held.cache), snapshot.homes))
+        self.held[slot] = replace(held, cache=_rebuilt(held.cache, parts))
+
+    def close(self) -> None:
+        self.lane.close()
+        self.held, self._model = [], None
+
+
+class _Pass:
+    def __init__(self, runner: Fallback, feeds: Sequence[Feed]) -> None:
+        self._runner = runner
+        self._feeds = feeds
+        self._outcomes: list[tuple[Tensor, Held, Held]] = []
+
+    def finish(self, launch: Launch, *, capturable: bool = False) -> Tensor | None:
+        def step() -> Tensor:
+            self._outcomes = [self._runner.run(feed) for feed in self._feeds]
+            return torch.cat([logits for logits, _, _ in self._outcomes])
+
+        lane = self._runner.lane
+        with room_for("a forward pass"), torch.no_grad(), lane.entered():
+            logits = lane.run(step, [])
+            if not len(logits):
+                return None
+            launch(logits, lane.handle)
+        return logits
+
+    def commit(self, kept: Sequence[int]) -> None:
+        check_kept(self._feeds, kept)
+        runner = self._runner
+        for feed, count, (_, end, middle) in zip(self._feeds, kept, self._outcomes, strict=True):
+            length = end.length - len(feed.tokens) + count
+            if count and (runner.rewinds or length == end.length):
+                runner.held[feed.slot] = runner.cut(end, length)
+            elif count:
+                unread = tuple(feed.tokens[count - (length - middle.length) : count])
+                runner.held[feed.slot] = Held(middle.cache, length, unread)
+        self.discard()
+
+    def discard(self) -> None:
+        self._outcomes = []
+
+
+def _holds_only_keys_and_values(model: Any) -> bool:
+    if getattr(model, "_is_stateful", False):
+        return False
+    layers = DynamicCache(config=model.config).layers
+    return all(type(layer) in (DynamicLayer, DynamicSlidingWindowLayer) for layer in layers)
+
+
+def tensors_of(value: Any) -> Iterator[Tensor]:
+    """Every tensor in a cache, whatever its class."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_of(item)
+    elif hasattr(value, "__dict__") and not isinstance(value, type):
+        yield from tensors_of(vars(value))
+
+
+def _rebuilt(cache: Any, tensors: list[Tensor]) -> Any:
+    """A copy of a cache that holds these tensors in place of its own."""
+    return copy.deepcopy(cache, dict(zip(map(id, tensors_of(cache)), tensors, strict=True)))
+
+
+def _nbytes(cache: Any) -> int:
+    return sum(part.nbytes for part in tensors_of(cache))

@@ -1,0 +1,117 @@
+"""Consecutive layers on one device. The first stage also embeds; the last holds the head."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from strata.models.protocol import Launch
+from strata.models.pytorch.batch import Batch, Mark, Span, tabulate
+from strata.models.pytorch.lane import Handoff, open_lane
+from strata.models.pytorch.layers import Layer, Norm, Operators, Site
+from strata.models.pytorch.linear import Linear
+from strata.settings import MAX_WINDOW_ROWS
+
+
+class Work(NamedTuple):
+    """What every stage needs to know of a pass."""
+
+    spans: Sequence[Span]
+    table: Tensor
+    tokens: int
+    rows: int
+    padded: int | None
+    """The size of the graph that fits this pass, if one does."""
+
+
+class Head(NamedTuple):
+    norm: Norm
+    project: Linear
+
+
+@dataclass
+class Stage:
+    site: Site
+    operators: Operators
+    captures: bool
+    embedding: Tensor | None
+    layers: list[Layer]
+    head: Head | None
+
+    def __post_init__(self) -> None:
+        self.lane = open_lane(self.site.device)
+
+    def advance(self, work: Work, handoff: Handoff | None, onward: torch.device) -> Handoff:
+        """Queue this stage, and the copy of its output to the next one's device."""
+        size, captured = self._size(work)
+
+        def step(table: Tensor, hidden: Tensor | None = None) -> Tensor:
+            return torch.add(*self._forward(Batch.over(work.spans, table, size), hidden))
+
+        with self.lane.entered():
+            inputs = self._inputs(work, handoff, size)
+            hidden = self.lane.run(step, inputs, size if captured else None)
+            return self.lane.send(hidden[: work.tokens], onward)
+
+    def finish(
+        self, work: Work, handoff: Handoff | None, launch: Launch, capturable: bool
+    ) -> Tensor:
+        """Queue the last stage and the kernels, as one graph where both allow it."""
+        size, captured = self._size(work)
+        rows = self.site.slots * MAX_WINDOW_ROWS if captured else work.rows
+        recorded = launch if captured and capturable else None
+
+        def step(table: Tensor, hidden: Tensor | None = None) -> Tensor:
+            batch = Batch.over(work.spans, table, size)
+            picked = batch.columns.picked[:rows]
+            logits = self._logits(*self._forward(batch, hidden), picked)
+            if recorded:
+                recorded(logits, self.lane.handle)
+            return logits
+
+        with self.lane.entered():
+            inputs = self._inputs(work, handoff, size)
+            logits = self.lane.run(step, inputs, (size, recorded) if captured else None)
+            if work.rows and not recorded:
+                launch(logits, self.lane.handle)
+        return logits
+
+    def rehearse(self, width: int) -> None:
+        """Run one token of padding, which builds the operators and changes no state."""
+
+        def step(table: Tensor) -> Tensor:
+            return self._forward(Batch.over([], table, 1), self.site.empty(1, width).zero_())[0]
+
+        with self.lane.entered():
+            self.lane.run(step, [tabulate([], 1)])
+
+    def state(self, slot: int, mark: Mark) -> list[Tensor]:
+        return [part for layer in self.layers for part in layer.mixer.state(slot, mark)]
+
+    def _size(self, work: Work) -> tuple[int, bool]:
+        return (work.padded, True) if self.captures and work.padded else (work.tokens, False)
+
+    def _inputs(self, work: Work, handoff: Handoff | None, size: int) -> list[Tensor]:
+        if handoff is None:
+            return [work.table]
+        hidden = self.lane.receive(handoff)
+        if size > work.tokens:
+            hidden = torch.nn.functional.pad(hidden, (0, 0, 0, size - work.tokens))
+        return [work.table, hidden]
+
+    def _forward(self, batch: Batch, hidden: Tensor | None) -> tuple[Tensor, Tensor]:
+        if self.embedding is not None:
+            hidden = self.embedding.index_select(0, batch.columns.token)
+        assert hidden is not None
+        update = torch.zeros_like(hidden)
+        for layer in self.layers:
+            hidden, update = layer(hidden, update, batch, self.operators)
+        return hidden, update
+
+    def _logits(self, hidden: Tensor, update: Tensor, picked: Tensor) -> Tensor:
+        assert self.head is not None
+        _, rows = self.operators.add_norm(hidden, update, self.head.norm)
+        rows = rows.index_select(0, picked)
+        return self.head.project(rows) if len(picked) else rows
