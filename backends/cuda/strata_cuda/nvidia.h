@@ -1,0 +1,22 @@
+// NVIDIA's own part of the prelude.
+
+// Room for 1,024 threads on a multiprocessor, so that two rows can be picked on it at once.
+#define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads, threads < 64 ? 16 : 1024 / threads)
+
+#define WHOLE_WARP 0xffffffffu
+#define SHUFFLE_XOR(value, lanes) __shfl_xor_sync(WHOLE_WARP, value, lanes)
+#define SHUFFLE_UP(value, lanes) __shfl_up_sync(WHOLE_WARP, value, lanes)
+
+#if __CUDA_ARCH__ >= 800
+#define TEAM_MAX(value) __reduce_max_sync(WHOLE_WARP, value)
+#define TEAM_SUM(value) __reduce_add_sync(WHOLE_WARP, value)
+#endif
+
+#ifdef __CUDA_ARCH__
+FN float convert_half(unsigned short bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+#define HALF_TO_FLOAT(bits) convert_half((unsigned short)(bits))
+#endif

@@ -1,0 +1,26 @@
+// OpenCL C 1.2. Teams talk through local memory: few drivers offer the standard shuffles.
+
+#pragma OPENCL FP_CONTRACT OFF
+
+typedef uint u32;
+typedef int i32;
+typedef ulong u64;
+typedef long i64;
+
+#define KERNEL(threads) __kernel __attribute__((reqd_work_group_size(threads, 1, 1)))
+#define FN static inline __attribute__((always_inline))
+#define UNROLL _Pragma("unroll")
+#define GLOBAL __global
+#define LOCAL __local
+#define SHARED __local
+#define THREAD ((u32)get_local_id(0))
+#define BLOCK_X ((u32)get_group_id(0))
+#define BLOCK_Y ((u32)get_group_id(1))
+#define BARRIER() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
+#define ADD_LOCAL(pointer, amount) atomic_add(pointer, (u32)(amount))
+#define ADD_GLOBAL(pointer, amount) atomic_add(pointer, (u32)(amount))
+#define BITS_OF(value) as_uint(value)
+#define FLOAT_OF(bits) as_float((u32)(bits))
+#define POPCOUNT(bits) popcount(bits)
+#define LEADING_ZEROS(bits) ((u32)clz(bits))
+#define MULTIPLY_HIGH(a, b) mul_hi((u64)(a), (u64)(b))

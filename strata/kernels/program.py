@@ -1,0 +1,91 @@
+"""Assembles the one kernel source for a dialect, a type of logits and a launch shape."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from importlib.resources import files
+
+from strata.kernels import recipe
+from strata.kernels.arrays import LOGIT_TYPES
+from strata.kernels.batch import MAX_DRAFTS, NO_TOKEN, Flag
+from strata.kernels.edits import SEEN
+from strata.kernels.picker import BAD_PROBABILITIES, Result
+from strata.kernels.window import Draw, Status
+
+KERNELS = ("strata_scan", "strata_pick")
+TEAM_SIZE = 32
+
+_FILES = (
+    *("collectives", "recipe", "record", "logits", "scan"),
+    *("picking", "chunked", "pool", "ranked", "probability", "pick"),
+)
+_RECIPE_NAMES = (
+    *("CHUNK", "MAX_VOCAB", "SHARE_BITS", "WEIGHT_BITS", "TINY", "LOWEST_EXPONENT", "ROUNDER"),
+    *("SIGN_BIT", "EXPONENT_BITS", "ONE_BITS", "MANTISSA_WIDTH", "LAST_ID", "LOWEST_RANK"),
+)
+
+
+@dataclass(frozen=True)
+class Shape:
+    """How the work is spread over threads. It changes the speed and never a token.
+
+    Thread counts are powers of two from 32 to 512, and the scan has no more than the pick.
+    """
+
+    threads: int = 512
+    scan_threads: int = 256
+    scan_steps: int = 2
+    """Chunks for each team of the scan."""
+
+    @classmethod
+    def fitting(cls, max_threads: int) -> "Shape":
+        threads = min(1 << max_threads.bit_length() - 1, cls.threads)
+        return cls(threads, min(threads, cls.scan_threads))
+
+    def scan_blocks(self, chunks: int) -> int:
+        return -(-chunks // (self.scan_threads // TEAM_SIZE * self.scan_steps))
+
+
+def source(prelude: str, dtype: str, guard: bool, shape: Shape) -> str:
+    constants = _constants() | {
+        "LOGIT_TYPE": LOGIT_TYPES.index(dtype),
+        "GUARD": int(guard),
+        "THREADS": shape.threads,
+        "THREAD_BITS": shape.threads.bit_length() - 1,
+        "SCAN_THREADS": shape.scan_threads,
+        "SCAN_STEPS": shape.scan_steps,
+    }
+    defines = [f"#define {name} {_literal(value)}" for name, value in constants.items()]
+    folder = files("strata.kernels") / "source"
+    parts = [f'#line 1 "{name}.h"\n{(folder / f"{name}.h").read_text("utf-8")}' for name in _FILES]
+    return "\n".join([*defines, prelude, *parts])
+
+
+def _constants() -> dict[str, float]:
+    """What host and device must agree on is written once, in Python."""
+    return {
+        **{name: getattr(recipe, name) for name in _RECIPE_NAMES},
+        **{f"POWER_{degree}": term for degree, term in enumerate(recipe.POWER_TERMS, 1)},
+        **{name.upper(): number for number, name in enumerate(LOGIT_TYPES)},
+        **_members(Flag),
+        **_members(Status),
+        **_members(Draw),
+        **_members(Result),
+        "STATUS_BAD_PROBABILITIES": BAD_PROBABILITIES,
+        "HUGE_FLOAT": recipe.HUGE,
+        "MAX_DRAFTS": MAX_DRAFTS,
+        "NO_TOKEN": NO_TOKEN,
+        "SEEN": SEEN,
+        "TEAM_SIZE": TEAM_SIZE,
+    }
+
+
+def _members(enum: type[IntEnum]) -> dict[str, float]:
+    return {f"{enum.__name__.upper()}_{member.name}": member.value for member in enum}
+
+
+def _literal(value: float) -> str:
+    if isinstance(value, float):
+        return f"({value:.9e}f)"  # ten digits name a float32 exactly
+    if value >= 2**32:
+        return f"((u64){value >> 32}u << 32 | {value & 0xFFFFFFFF}u)"
+    return f"({value})" if value < 0 else f"{value}u"

@@ -1,0 +1,109 @@
+// Picks with no top-k: draw a chunk, then a token in it. Nothing is sorted.
+
+typedef struct {
+  u64 at[PER_LANE];
+} Amounts;
+
+// Each thread answers for a run of consecutive chunks.
+FN u32 run_start(const Picking *p, u32 thread) {
+  return smaller(thread * ((p->row.chunks + THREADS - 1) / THREADS), p->row.chunks);
+}
+
+#define EACH_OWN_CHUNK(p, chunk) \
+  for (u32 chunk = run_start(p, THREAD); chunk < run_start(p, THREAD + 1); chunk++)
+
+FN Stretch lay_out_masses(const Picking *p) {
+  BARRIER();  // other threads wrote these masses
+  u64 own = 0;
+  EACH_OWN_CHUNK(p, chunk) own += p->masses[chunk];
+  return block_scan(p->exchange, own);
+}
+
+FN u64 chunk_mass(const Picking *p, u32 chunk, u32 shares) {
+  return mass_of(shares, chunk_top(&p->row, chunk), value_of(p->best), p->row.scale);
+}
+
+// The whole row's masses, from the sums that the scan left.
+FN Stretch masses_from_scan(const Picking *p) {
+  u64 own = 0;
+  EACH_OWN_CHUNK(p, chunk) {
+    u64 mass = chunk_mass(p, chunk, p->row.summaries[chunk].shares);
+    p->masses[chunk] = mass;
+    own += mass;
+  }
+  return block_scan(p->exchange, own);
+}
+
+// Before a tally over the live chunks: the others hold nothing.
+FN void start_tally(Picking *p, u64 floor) {
+  EACH_OWN_CHUNK(p, chunk) p->masses[chunk] = 0;
+  find_live_chunks(p, floor);
+}
+
+FN Amounts shares_from(const Picking *p, Values values, u32 chunk, u64 floor) {
+  float top = chunk_top(&p->row, chunk);
+  Amounts shares;
+  EACH(j) {
+    u32 share = share_of(values.at[j], top, p->row.scale);
+    shares.at[j] = rank_at(values, chunk, j) >= floor ? share : 0;
+  }
+  return shares;
+}
+
+FN u64 sum_of(Amounts amounts) {
+  u64 sum = 0;
+  EACH(j) sum += amounts.at[j];
+  return sum;
+}
+
+// The masses of the tokens at or above `floor`.
+FN Stretch masses_from(Picking *p, u64 floor) {
+  start_tally(p, floor);
+  for (u32 step = 0; step < live_steps(p); step++) {
+    u32 chunk = live_chunk(p, step);
+    Amounts shares = shares_from(p, read_chunk(&p->row, chunk), chunk, floor);
+    u32 sum = team_sum(p->exchange, (u32)sum_of(shares));
+    if (LANE == 0 && chunk < p->row.chunks) p->masses[chunk] = chunk_mass(p, chunk, sum);
+  }
+  return lay_out_masses(p);
+}
+
+FN u32 draw_chunk(const Picking *p, Stretch masses, u64 fraction) {
+  u64 point = MULTIPLY_HIGH(fraction, masses.total);
+  bool is_mine = covers(masses.before, masses.own, point);
+  u32 chunk = run_start(p, THREAD);
+  if (is_mine)
+    for (u64 rest = point - masses.before; rest >= p->masses[chunk];) rest -= p->masses[chunk++];
+  return (u32)broadcast(p->exchange, is_mine, chunk, 0).first;
+}
+
+// The rank of a token of the first team's chunk, drawn in proportion to `amounts`.
+FN u64 draw_in_chunk(const Picking *p, Values values, u32 chunk, Amounts amounts, u64 fraction) {
+  Stretch stretch = block_scan(p->exchange, sum_of(amounts));
+  u64 point = MULTIPLY_HIGH(fraction, stretch.total), before = stretch.before, drawn = 0;
+  EACH(j) {
+    if (covers(before, amounts.at[j], point)) drawn = rank_at(values, chunk, j);
+    before += amounts.at[j];
+  }
+  return broadcast(p->exchange, drawn != 0, drawn, 0).first;
+}
+
+// Top-p works by rejection. A token is in the nucleus if the mass ranked ahead of it is short of
+// p. If it is not, only the tokens ahead of it can be, so the next attempt draws from those.
+FN u32 pick_chunked(Picking *p) {
+  Stretch masses = {0, 0, 0};
+  if (p->row.flags & FLAG_SUMMED) masses = masses_from_scan(p);
+  u64 wanted = top_p_mass(p, masses.total), floor = min_p_floor(p), drawn = 0;
+
+  for (u32 attempt = 0;; attempt++) {
+    if (attempt > 0 || p->row.flags & FLAG_MIN_P) masses = masses_from(p, floor);
+    if (attempt > 0 && masses.total < wanted) break;
+    Pair fractions = randoms(p, p->row.record->draw, attempt);
+    u32 chunk = first_team_only(draw_chunk(p, masses, fractions.first));
+    Values values = read_chunk(&p->row, chunk);
+    drawn = draw_in_chunk(p, values, chunk, shares_from(p, values, chunk, floor), fractions.second);
+    if (!(p->row.flags & FLAG_TOP_P)) break;
+    floor = drawn + 1;
+  }
+  return id_of(drawn);
+}

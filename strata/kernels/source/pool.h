@@ -1,0 +1,145 @@
+// A pool is the tokens at or above some rank. `find` locates one in it by count or by mass.
+//
+// A few candidates are sorted by comparing all pairs. More are listed in block memory and searched
+// by histograms. Any that do not fit are searched the same way, by reading the row again.
+
+#define SORT_SIZE (THREADS < 160 ? THREADS : 160)  // beyond it histograms are quicker
+
+typedef struct {
+  u64 floor;
+  u32 count;
+  // In a sorted pool, the one candidate that this thread holds, and what ranks ahead of it.
+  u64 rank, weight, mass_ahead;
+  u32 place;
+} Pool;
+
+FN bool is_sorted(const Pool *pool) { return pool->count <= SORT_SIZE; }
+FN bool is_listed(const Pool *pool) { return pool->count <= LIST_SIZE; }
+
+FN void list_candidates(const Picking *p, Values values, u32 chunk, u64 floor) {
+  if (top_key(values) < (u32)(floor >> 32)) return;
+  u32 count = 0;
+  EACH(j) count += rank_at(values, chunk, j) >= floor;
+  u32 place = ADD_LOCAL(&p->block->list_count, count);
+  if (place + count > LIST_SIZE) return;
+  EACH(j) if (rank_at(values, chunk, j) >= floor) p->block->list[place++] = rank_at(values, chunk, j);
+}
+
+FN void sort(const Picking *p, Pool *pool) {
+  LOCAL Block *block = p->block;
+  bool holds_one = THREAD < pool->count;
+  if (holds_one) {
+    pool->rank = block->list[THREAD];
+    pool->weight = block->amounts[THREAD] = weight_of(p, pool->rank);
+  }
+  BARRIER();  // every weight is written
+  for (u32 other = 0; other < (holds_one ? pool->count : 0); other++) {
+    bool is_ahead = block->list[other] > pool->rank;
+    pool->place += is_ahead;
+    pool->mass_ahead += is_ahead ? block->amounts[other] : 0;
+  }
+}
+
+FN Pool gather(Picking *p, u64 floor) {
+  find_live_chunks(p, floor);
+  for (u32 step = 0; step < live_steps(p); step++)
+    list_candidates(p, read_chunk(&p->row, live_chunk(p, step)), live_chunk(p, step), floor);
+  BARRIER();  // the list is whole
+  Pool pool = {floor, p->block->list_count, 0, 0, 0, 0};
+  if (is_sorted(&pool)) sort(p, &pool);
+  return pool;
+}
+
+FN u32 pool_steps(const Picking *p, const Pool *pool) {
+  return is_listed(pool) ? 1 : live_steps(p);
+}
+
+// This thread's part of the pool. It may include ranks below the floor.
+FN Amounts pool_ranks(const Picking *p, const Pool *pool, u32 step) {
+  Amounts ranks;
+  if (is_listed(pool)) {
+    EACH(j) ranks.at[j] = j * THREADS + THREAD < pool->count ? p->block->list[j * THREADS + THREAD] : 0;
+  } else {
+    Values values = read_chunk(&p->row, live_chunk(p, step));
+    EACH(j) ranks.at[j] = rank_at(values, live_chunk(p, step), j);
+  }
+  return ranks;
+}
+
+FN u64 mass_from(const Picking *p, const Pool *pool, u64 floor) {
+  u64 mass = 0;
+  for (u32 step = 0; step < pool_steps(p, pool); step++) {
+    Amounts ranks = pool_ranks(p, pool, step);
+    EACH(j) if (ranks.at[j] >= floor) mass += weight_of(p, ranks.at[j]);
+  }
+  return block_sum(p->exchange, mass);
+}
+
+// Not every device has 64-bit atomics.
+FN void add_to_bin(LOCAL Block *block, u32 bin, u64 amount) {
+  u32 low = (u32)amount;
+  u32 carry = ADD_LOCAL(&block->bins_low[bin], low) + low < low;
+  if ((u32)(amount >> 32) + carry) ADD_LOCAL(&block->bins_high[bin], (u32)(amount >> 32) + carry);
+}
+
+typedef struct {
+  u64 low, high;
+} Range;
+
+// Fills a bin for each thread, from `range.high` down. Returns the range that tokens occupy.
+FN Range fill_bins(const Picking *p, const Pool *pool, Range range, u32 shift, bool by_mass) {
+  p->block->bins_low[THREAD] = p->block->bins_high[THREAD] = 0;
+  BARRIER();  // the bins are empty
+  u64 lowest = range.high, highest = range.low;
+  for (u32 step = 0; step < pool_steps(p, pool); step++) {
+    Amounts ranks = pool_ranks(p, pool, step);
+    EACH(j) {
+      u64 rank = ranks.at[j];
+      if (rank < range.low || rank > range.high) continue;
+      add_to_bin(p->block, (u32)((range.high - rank) >> shift), by_mass ? weight_of(p, rank) : 1);
+      lowest = smaller64(lowest, rank), highest = larger64(highest, rank);
+    }
+  }
+  Range occupied;  // the barriers in these also complete the bins
+  occupied.low = ~block_max(p->exchange, ~lowest);
+  occupied.high = block_max(p->exchange, highest);
+  return occupied;
+}
+
+// Each round keeps the one bin that covers the point, so it ends after 64 / THREAD_BITS at most.
+FN u64 narrow(const Picking *p, const Pool *pool, u64 point, bool by_mass) {
+  Range range = {pool->floor, p->best};
+  while (range.low < range.high) {
+    u32 shift = larger(64 - LEADING_ZEROS(range.high - range.low), THREAD_BITS) - THREAD_BITS;
+    Range occupied = fill_bins(p, pool, range, shift, by_mass);
+    if (occupied.low == occupied.high) return occupied.low;
+    u64 own = (u64)p->block->bins_high[THREAD] << 32 | p->block->bins_low[THREAD];
+    Stretch bins = block_scan(p->exchange, own);
+    Pair bin = broadcast(p->exchange, covers(bins.before, own, point), THREAD, bins.before);
+    u64 bin_high = range.high - (bin.first << shift);
+    range.low = bin_high - smaller64(((u64)1 << shift) - 1, bin_high - occupied.low);
+    range.high = smaller64(bin_high, occupied.high);
+    point -= bin.second;
+  }
+  return range.low;
+}
+
+// A token, and the mass of it and all that rank ahead of it.
+typedef struct {
+  u64 rank, mass;
+} Cut;
+
+// The token that covers `point` when the pool is laid out best first, each token taking up its
+// weight or else 1. An unsorted pool leaves the mass to `mass_from`, since a draw needs none.
+FN Cut find(const Picking *p, const Pool *pool, u64 point, bool by_mass) {
+  Cut cut = {0, 0};
+  if (is_sorted(pool)) {
+    bool is_mine = by_mass ? covers(pool->mass_ahead, pool->weight, point)
+                           : THREAD < pool->count && pool->place == point;
+    Pair found = broadcast(p->exchange, is_mine, pool->rank, pool->mass_ahead + pool->weight);
+    cut.rank = found.first, cut.mass = found.second;
+  } else {
+    cut.rank = narrow(p, pool, point, by_mass);
+  }
+  return cut;
+}
