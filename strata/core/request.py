@@ -47,8 +47,6 @@ class Request:
     """An llguidance grammar that the reply must follow."""
     logprobs: int | None = None
     """Each token comes with its log-probability and this many alternatives."""
-    checkpoints: Sequence[int] = ()
-    """Prefix lengths that later prompts are likely to share, such as the system prompt's."""
     ignore_eos: bool = False
     progress: bool = False
     """Send `Progress` after each chunk of the prompt."""

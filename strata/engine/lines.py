@@ -240,7 +240,6 @@ _REQUEST_KEYS: dict[str, Callable[[str], Any]] = {
     "loop_break": lambda text: setting("loop_break", text),
     "grammar": unquote,
     "logprobs": int,
-    "checkpoints": _ids,
     "ignore_eos": switch,
     "progress": switch,
 }

@@ -1,0 +1,13 @@
+"""`strata engine`."""
+
+from strata.cli.options import engine_flags
+from strata.engine.options import EngineOptions
+
+
+@engine_flags()
+def command(options: EngineOptions) -> None:
+    """Run one engine on standard input and output: text lines of token ids."""
+    from strata.engine.load import load_engine
+    from strata.engine.stdio import serve_stdio
+
+    serve_stdio(lambda: load_engine(options))

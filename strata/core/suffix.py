@@ -1,0 +1,60 @@
+"""Drafts from the conversation itself: what followed its last tokens when they came before."""
+
+from collections.abc import Sequence
+from itertools import count, islice
+
+from strata.core.payoff import DraftCost, HitRate
+
+_SHORT, _LONG = 3, 8
+
+
+class SuffixDrafter:
+    """Follows an earlier occurrence for as long as it holds, and then looks for another.
+
+    It scores its guess at every token, drafted or not, so it learns for free when drafts pay.
+    """
+
+    def __init__(self, tokens: Sequence[int], cost: DraftCost) -> None:
+        self._tokens = list(tokens)
+        self._cost = cost
+        # Keys are hashes, which are small; a collision only costs a wrong draft.
+        self._next_index = {length: _index(self._tokens, length) for length in (_SHORT, _LONG)}
+        self._short_rate, self._long_rate = HitRate(0.3), HitRate(0.8)
+        self._source = self._matched = 0
+        self._look_up()
+
+    def push(self, token: int) -> None:
+        if self._matched:
+            hit = self._tokens[self._source] == token
+            self._rate(self._matched).record(hit)
+            self._source += 1
+            self._matched = self._matched + 1 if hit else 0
+        self._tokens.append(token)
+        self._look_up()
+
+    def propose(self, limit: int) -> list[int]:
+        """As many of the next `limit` tokens as are likely to pay."""
+        if not self._matched:
+            return []
+        chances = (self._rate(self._matched + step).value for step in range(limit))
+        period = len(self._tokens) - self._source  # a copy may run on into itself
+        steps = range(self._cost.best_count(chances))
+        return [self._tokens[self._source + step % period] for step in steps]
+
+    def _look_up(self) -> None:
+        """Enter the last tokens in the tables, and switch to a longer match if they hold one."""
+        end = len(self._tokens)
+        for length, next_index in self._next_index.items():
+            key = hash(tuple(self._tokens[-length:]))
+            if self._matched < length and key in next_index:
+                self._source, self._matched = next_index[key], length
+            next_index[key] = end
+
+    def _rate(self, matched: int) -> HitRate:
+        return self._long_rate if matched >= _LONG else self._short_rate
+
+
+def _index(tokens: list[int], length: int) -> dict[int, int]:
+    """Where each run of `length` tokens last ended, leaving out the run at the very end."""
+    runs = zip(*(islice(tokens, start, len(tokens) - 1) for start in range(length)), strict=False)
+    return dict(zip(map(hash, runs), count(length)))

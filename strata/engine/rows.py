@@ -1,0 +1,89 @@
+"""Between the state machine and the kernels: a request's parts as windows, and their verdicts."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from strata.core.plan import Outcome, Part
+from strata.core.request import Request, Token
+from strata.kernels.arrays import to_host
+from strata.kernels.edits import has_penalties
+from strata.kernels.history import History
+from strata.kernels.window import Array, Status, Verdict, Window
+from strata.models.text import GrammarCompiler
+from strata.sampling import Sampling, with_defaults, with_seed
+
+_GREEDY = Sampling(temperature=0)
+
+
+class Rows:
+    """What one request's rows need beyond its tokens: penalty history, grammar, logprobs."""
+
+    def __init__(self, request: Request, grammars: GrammarCompiler) -> None:
+        self._sampling = with_seed(with_defaults(request.sampling, _GREEDY))
+        self._logprobs = request.logprobs
+        self._seen = len(request.tokens)
+        prompt = request.tokens[: request.prompt_length]
+        reply = request.tokens[request.prompt_length :]
+        self._history = History(prompt, reply) if has_penalties(self._sampling) else None
+        self._grammar = grammars.compile(request.grammar, reply) if request.grammar else None
+
+    def window(self, part: Part) -> Window:
+        """Call it once the window before is committed, so that ban and penalties are right."""
+        if not part.replies:
+            return Window(sampling=_GREEDY, position=part.position)
+        job = part.job
+        window = self.next_window(job.tokens, part.drafts)
+        window.draft_probabilities = part.probabilities
+        if job.breaker and job.ban is not None:
+            window.ban, window.ban_bias = job.ban, job.breaker.bias
+        return window
+
+    def next_window(self, tokens: list[int], drafts: Sequence[int]) -> Window:
+        """The window that follows `tokens`, which are all that is committed."""
+        if self._history or self._grammar:
+            self._catch_up(tokens)
+        return Window(
+            sampling=self._sampling,
+            position=len(tokens),
+            drafts=drafts,
+            history=self._history,
+            mask=self._grammar.masks(drafts) if self._grammar else None,
+        )
+
+    def drop_forbidden(self, part: Part) -> None:
+        """Save the rows of guesses that the grammar would reject anyway."""
+        if self._grammar and part.guessed:
+            self._catch_up(part.job.tokens)
+            allowed = self._grammar.allowed([*part.assumed, *part.guessed])
+            part.guessed = list(allowed[len(part.assumed) :])
+
+    def outcome(self, verdict: Verdict, logits: Array, first_row: int) -> Outcome:
+        tokens = list(map(Token, verdict.tokens))
+        if self._logprobs is not None and tokens:
+            rows = to_host(logits[first_row : first_row + len(tokens)])
+            pairs = zip(verdict.tokens, rows, strict=True)
+            tokens = [_scored(token, row, self._logprobs) for token, row in pairs]
+        if verdict.status is not Status.EMPTY:
+            return Outcome(tokens, verdict.nonfinite_row)
+        limit = self._grammar and self._grammar.error
+        return Outcome(tokens, empty=limit or "logit_bias or the grammar rules out every token")
+
+    def _catch_up(self, tokens: list[int]) -> None:
+        new, self._seen = tokens[self._seen :], len(tokens)
+        if self._history:
+            self._history.extend(new)
+        if self._grammar and new:
+            self._grammar.commit(new)
+
+
+def _scored(token: int, logits: NDArray[np.float32], alternatives: int) -> Token:
+    shifted = logits - logits.max()
+    logprobs = shifted - np.log(np.exp(shifted).sum(dtype=np.float64))
+    top = []
+    if count := min(alternatives, len(logits)):
+        contenders = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
+        best = contenders[np.argsort(-logits[contenders], kind="stable")[:count]]
+        top = list(zip(best.tolist(), logprobs[best].tolist(), strict=True))
+    return Token(token, float(logprobs[token]), tuple(top))

@@ -1,0 +1,158 @@
+"""One engine on standard input and output."""
+
+import os
+import queue
+import select
+import threading
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import closing, suppress
+from typing import BinaryIO, cast
+
+from strata.core.request import Event, Failed, Request
+from strata.engine.decode import Engine
+from strata.engine.lines import (
+    MAX_LINE_BYTES,
+    BadLine,
+    Command,
+    Generate,
+    Info,
+    Output,
+    Pong,
+    Ready,
+    Stop,
+    format_output,
+    parse_command,
+)
+from strata.errors import InputError
+from strata.sampling import whole_number
+
+_SERIAL = -1  # the key of the request that `GEN` makes
+_BACKLOG = 64  # lines read ahead; beyond that, the writer waits
+
+
+def serve_stdio(load: Callable[[], Engine]) -> None:
+    """Load an engine and serve this process's standard streams with it."""
+    # Whatever a library prints must not pass for a line of the protocol.
+    output = os.dup(1)
+    os.dup2(2, 1)
+    threading.Thread(target=_exit_when_unheard, args=(output,), daemon=True).start()
+    with closing(load()) as engine, suppress(BrokenPipeError), os.fdopen(output, "wb") as sink:
+        serve(engine, os.fdopen(0, "rb", closefd=False), sink)
+
+
+def serve(engine: Engine, source: BinaryIO, sink: BinaryIO) -> None:
+    """Answer commands until `QUIT` or the end of input, and then finish what was asked for."""
+    inbox: queue.Queue[Command | BadLine] = queue.Queue(_BACKLOG)
+    threading.Thread(target=_read_into, args=(inbox, source), daemon=True).start()
+    session = _Session(engine)
+    while session.listening or engine.busy:
+        session.flush(sink)
+        for _ in range(inbox.qsize() or not engine.busy):
+            if session.listening and len(session.serial) < _BACKLOG:
+                session.handle(inbox.get())
+        session.step()
+    session.flush(sink)
+
+
+class _Session:
+    def __init__(self, engine: Engine) -> None:
+        self.listening = True
+        self.serial: deque[Request] = deque()
+        """`GEN` requests take their turns, since their lines name no slot."""
+        self._engine = engine
+        self._slots = len(engine.machine.cache.slots)
+        self._lines: list[str] = []
+        self._say(None, self._info())
+        self._say(None, Ready(engine.model.context))
+
+    def handle(self, command: Command | BadLine) -> None:
+        match command:
+            case "QUIT":
+                self.listening = False
+            case "PING":
+                self._say(None, Pong())
+            case BadLine(slot, error):
+                self._say(slot, Failed(error))
+            case Generate(None, request):
+                self.serial.append(request)
+            case Generate() | Stop():
+                self._apply(command)
+        self._pass_on(self._engine.take_events())
+
+    def step(self) -> None:
+        if self._engine.busy:
+            self._pass_on(self._engine.step())
+
+    def flush(self, sink: BinaryIO) -> None:
+        if self._lines:
+            sink.write("\n".join([*self._lines, ""]).encode())
+            sink.flush()
+            self._lines.clear()
+
+    def _apply(self, command: Generate | Stop) -> None:
+        slot = command.slot
+        try:
+            key = _SERIAL if slot is None else whole_number("the slot", slot, 0, self._slots - 1)
+            if isinstance(command, Stop):
+                self._engine.cancel(key)
+            elif self._engine.machine.is_open(key):
+                raise InputError(f"slot {slot} is busy, and its request goes on")
+            else:
+                self._engine.submit(key, command.request)
+        except InputError as error:
+            self._say(slot, Failed(error))
+
+    def _pass_on(self, events: list[tuple[Hashable, Event]]) -> None:
+        """Write events, and start the next serial request if its turn has come."""
+        while True:
+            for key, event in events:
+                self._say(None if key == _SERIAL else cast(int, key), event)
+            if not self.serial or self._engine.machine.is_open(_SERIAL):
+                return
+            self._apply(Generate(None, self.serial.popleft()))
+            events = self._engine.take_events()
+
+    def _say(self, slot: int | None, output: Output) -> None:
+        self._lines.append(format_output(slot, output))
+
+    def _info(self) -> Info:
+        engine, settings = self._engine, self._engine.machine.rules.settings
+        values = {
+            "slots": self._slots,
+            "vocab": engine.model.vocab,
+            "device": engine.model.device,
+            "backend": engine.picker.backend,
+            "spec": settings.spec,
+            "nan_guard": int(settings.nan_guard),
+            "loop_break": settings.loop_break,
+        }
+        return Info({key: str(value) for key, value in values.items()})
+
+
+def _read_into(inbox: queue.Queue[Command | BadLine], source: BinaryIO) -> None:
+    try:
+        for command in _commands(source):
+            inbox.put(command)
+    finally:
+        inbox.put("QUIT")
+
+
+def _commands(source: BinaryIO) -> Iterator[Command | BadLine]:
+    while line := source.readline(MAX_LINE_BYTES + 1):
+        if len(line) > MAX_LINE_BYTES and not line.endswith(b"\n"):
+            slot = getattr(parse_command(line[:64].decode(errors="replace")), "slot", None)
+            yield BadLine(slot, InputError(f"the line is longer than {MAX_LINE_BYTES} bytes"))
+            while line and not line.endswith(b"\n"):
+                line = source.readline(2**16)
+        elif text := line.decode("utf-8-sig", "replace").strip():
+            yield parse_command(text)
+
+
+def _exit_when_unheard(output: int) -> None:
+    """A killed parent leaves no child behind, even one that is still loading."""
+    if hasattr(select, "poll"):
+        watch = select.poll()
+        watch.register(output, 0)  # a pipe that has lost its reader is reported unasked
+        if any(events & (select.POLLERR | select.POLLHUP) for _, events in watch.poll()):
+            os._exit(0)
