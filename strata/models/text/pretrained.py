@@ -42,7 +42,7 @@ def read_pretrained(name: str, trust_remote_code: bool) -> Tokenizer:
     if trust_remote_code:  # the answer then depends on code that may change
         return _build(_ask_transformers(name, trust_remote_code=True))
     path = _cache_path(identity)
-    with suppress(OSError, ValueError, KeyError, TypeError):
+    with suppress(Exception):  # missing or damaged; `tokenizers` raises no narrower type
         return _build(json.loads(path.read_bytes()))
     export = _ask_transformers(name, trust_remote_code=False)
     _keep(export, path)
