@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.errors import InputError, ModelError, OutOfMemoryError
+from strata.errors import ModelError, OutOfMemoryError
 from strata.models.gguf.library import create, llama, logged_errors
 from strata.models.gguf.weights import Weights, with_fields
 from strata.models.protocol import Feed
@@ -68,8 +68,11 @@ class Context:
         self._api.llama_synchronize(self._handle)
         self._api.llama_memory_clear(self._memory, True)
 
-    def state_bytes(self, slot: int) -> int:
-        return int(self._api.llama_state_seq_get_size(self._handle, slot))
+    def state_bytes(self, slot: int) -> tuple[int, int]:
+        """Of a slot's whole state, and of the part that is recurrent or in a sliding window."""
+        size = self._api.llama_state_seq_get_size_ext
+        partial = self._api.LLAMA_STATE_SEQ_FLAGS_PARTIAL_ONLY
+        return size(self._handle, slot, 0), size(self._handle, slot, partial)
 
     def save(self, slot: int, *, recurrent_only: bool = False) -> State:
         """A `recurrent_only` state holds until the slot's next one is saved."""
@@ -91,8 +94,6 @@ class Context:
         api, first_row = self._api, len(feed.tokens) - feed.rows
         for offset, token in enumerate(feed.tokens):
             index = api.llama_batch_ext_add_token(self._batch, feed.slot, token)
-            if index < 0:
-                raise InputError(f"id {token} is outside the vocabulary (0 to {self.vocab - 1})")
             api.llama_batch_ext_set_pos(self._batch, index, ctypes.c_int32(start + offset))
             api.llama_batch_ext_set_output_logits(self._batch, index, offset >= first_row)
 

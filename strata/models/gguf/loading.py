@@ -39,7 +39,7 @@ def load_runner(options: ModelOptions) -> GgufRunner:
         context=context,
         max_rows=options.slots * MAX_WINDOW_ROWS,
         weight_bytes=api.llama_model_size(weights.handle),
-        sliding_window=api.llama_model_n_swa(weights.handle) > 0,
+        sliding_window=api.llama_model_n_swa(weights.handle),
     )
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from strata.errors import InputError, StrataError
 from strata.kernels.window import Array
 from strata.models.gguf.context import Context, State
+from strata.models.gguf.shape import measure
 from strata.models.protocol import Feed, Launch, Snapshot
 
 
@@ -39,7 +40,7 @@ class GgufRunner:
         context: int,
         max_rows: int,
         weight_bytes: int,
-        sliding_window: bool,
+        sliding_window: int,
     ) -> None:
         self.vocab = memory.vocab
         self.context = context
@@ -49,22 +50,24 @@ class GgufRunner:
         self._lengths = [0] * slots
         self._tainted: set[int] = set()  # slots whose cells in use may hold NaN
         self._must_zero = False  # whether free cells may
-        self._base_bytes, self._token_bytes, self._recurrent = _measure(memory)
-        self.rewinds = not (self._recurrent or sliding_window)
+        self._shape = measure(memory, sliding_window)
+        self.rewinds = not (self._shape.recurrent or sliding_window)
 
     def begin(self, feeds: Sequence[Feed]) -> "GgufPass":
         for feed in feeds:
             if self._lengths[feed.slot] + len(feed.tokens) > self.context:
                 raise InputError(f"the conversation is past the context of {self.context} tokens")
+            if not 0 <= min(feed.tokens) <= max(feed.tokens) < self.vocab:
+                raise InputError(f"a token id is outside the vocabulary (0 to {self.vocab - 1})")
         return GgufPass(self, feeds)
 
     def truncate(self, slot: int, length: int) -> None:
         if length not in (0, self._lengths[slot]) and not self.rewinds:
-            raise ValueError("this model's state cannot be cut back")
+            raise InputError("this model's state cannot be cut back")
         self._cut(slot, length)
 
     def state_bytes(self, length: int) -> int:
-        return self._base_bytes + self._token_bytes * length
+        return self._shape.nbytes(length)
 
     def snapshot(self, slot: int) -> GgufSnapshot:
         return GgufSnapshot(self._lengths[slot], self._memory.save(slot))
@@ -90,7 +93,7 @@ class GgufRunner:
         undo = {
             feed.slot: self._memory.save(feed.slot, recurrent_only=True)
             for feed in feeds
-            if self._recurrent and self._lengths[feed.slot]
+            if self._shape.recurrent and self._lengths[feed.slot]
         }
         try:
             logits = self._read(feeds)
@@ -109,7 +112,7 @@ class GgufRunner:
             slot, start = feed.slot, self._lengths[feed.slot]
             if count == len(feed.tokens):
                 self._lengths[slot] = start + count
-            elif not self._recurrent:
+            elif not self._shape.recurrent:
                 self._cut(slot, start + count)
             else:  # such state has one way back: to the start of the pass
                 if slot in undo:
@@ -161,14 +164,3 @@ class GgufPass:
 
     def discard(self) -> None:
         self.commit([0] * len(self._feeds))
-
-
-def _measure(memory: Context) -> tuple[int, int, bool]:
-    """Read two tokens, to learn a state's fixed size, its size a token, and if it is recurrent."""
-    sizes = []
-    for position in range(2):
-        memory.run([(Feed(0, [0], 0), position)])
-        sizes.append(memory.state_bytes(0))
-    recurrent = not memory.forget(0, 1)
-    memory.zero()
-    return 2 * sizes[0] - sizes[1], sizes[1] - sizes[0], recurrent

@@ -1,0 +1,72 @@
+"""The contract that the PyTorch runner meets, with transformers on the same weights as reference."""
+
+import numpy as np
+import pytest
+
+from strata.models.load import load_model
+from strata.models.protocol import Feed, ModelOptions
+from tests.support import gguf_files
+from tests.support.contract import RunnerContract, finish, run, tokens
+
+pytestmark = pytest.mark.gguf
+
+
+@pytest.fixture(scope="module", params=gguf_files.SEEDED)
+def kind(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def model(kind):
+    options = ModelOptions(model=gguf_files.seeded(kind), slots=3, context=200, dtype="float32")
+    runner = load_model(options)
+    yield runner
+    runner.close()
+
+
+@pytest.fixture(scope="module")
+def reference(kind):
+    import torch
+
+    network = gguf_files.seeded_model(kind)
+    return lambda ids: network(torch.tensor([ids])).logits[0].numpy()
+
+
+class TestGguf(RunnerContract):
+    tolerance = 2e-3  # ggml reads GELU from a float16 table
+
+    def poison(self, model, slot, position):
+        snapshot = model.snapshot(slot)
+        model.restore(slot, gguf_files.poisoned(snapshot), snapshot.length)
+
+    def test_only_plain_attention_rewinds(self, model, kind):
+        assert model.rewinds == (kind == "llama")
+
+    def test_a_wipe_leaves_a_running_neighbour_bit_for_bit(self, model):
+        def reply(wipe):
+            model.wipe(1)
+            run(model, Feed(1, tokens(9), 0))
+            if wipe:
+                model.wipe(0)
+            return run(model, Feed(1, tokens(4, seed=1), 4))
+
+        assert (reply(wipe=True) == reply(wipe=False)).all()
+
+    def test_nan_that_was_seen_is_harmless_even_without_a_wipe(self, model, reference):
+        """A discarded window never fires, and with the guard off nothing does."""
+        ids = tokens(40)
+        run(model, Feed(0, ids, 0))
+        self.poison(model, 0, 39)
+        feeds = [Feed(0, tokens(8, seed=1), 8)]
+        begun = model.begin(feeds)
+        assert np.isnan(finish(begun, feeds)).all()
+        begun.discard()
+        model.truncate(0, 0)
+        self.same(run(model, Feed(0, ids[:9], 2)), reference(ids)[7:9])
+
+    def test_a_long_reply_with_rejected_drafts(self, model, reference):
+        ids = tokens(180)
+        expected = reference(ids)
+        for at in range(0, 170, 2):
+            rows = run(model, Feed(2, [*ids[at : at + 2], 11, 12], 4), kept=[2])
+            self.same(rows[:2], expected[at : at + 2])

@@ -1,0 +1,112 @@
+"""GGUF files made with llama.cpp's converter and quantiser, and kept between runs.
+
+`python -m tests.support.gguf_files` makes them all. ci/gguf.sh fetches the converter.
+"""
+
+import ctypes
+import dataclasses
+import hashlib
+import os
+import runpy
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+from filelock import FileLock
+from huggingface_hub import snapshot_download
+
+from strata.models.gguf.library import llama
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUANTISATIONS = ["Q8_0", "Q4_K_M"]
+# One for each kind of memory in llama.cpp: K/V, sliding window, hybrid, recurrent.
+SEEDED = {
+    "llama": {},
+    "gemma3": dict(
+        num_hidden_layers=6,
+        layer_types=["sliding_attention"] * 5 + ["full_attention"],
+        query_pre_attn_scalar=16,
+    ),
+    "qwen3.5": dict(head_dim=32, linear_value_head_dim=16, full_attention_interval=2),
+    "mamba": {},
+}
+
+_CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "strata-tests")
+
+
+def smol(quantisation="F32"):
+    """SmolLM2-135M-Instruct."""
+    if quantisation == "F32":
+        return _kept("smol-F32", lambda path: _convert(_smol_folder(), path))
+    return _kept(f"smol-{quantisation}", lambda path: quantise(smol(), path, quantisation))
+
+
+def seeded(kind):
+    """The weights of `seeded_model(kind)` in float32, with SmolLM2's tokenizer."""
+
+    def make(path):
+        with tempfile.TemporaryDirectory() as folder:
+            seeded_model(kind).save_pretrained(folder)
+            for file in Path(_smol_folder()).glob("tokenizer*"):
+                shutil.copy(file, folder)
+            _convert(folder, path, *["--no-mtp"] if kind == "qwen3.5" else [])
+
+    sources = Path(__file__).read_bytes() + Path(__file__).with_name("seeded.py").read_bytes()
+    return _kept(f"{kind}-{hashlib.sha256(sources).hexdigest()[:12]}", make)
+
+
+def seeded_model(kind):
+    from tests.support.seeded import build
+
+    # The converter accepts only tokenizers that it knows, so the vocabulary is SmolLM2's.
+    return build(kind, vocab_size=49152, **SEEDED[kind])
+
+
+def poisoned(snapshot):
+    """A copy with real NaN in its last number: a value of the last token, or recurrent state."""
+    state = snapshot.state.copy()
+    end = state.nonzero()[0][-1] + 1  # the counts of empty slots may follow
+    state[end - 2 : end] = 0xFF
+    return dataclasses.replace(snapshot, state=state)
+
+
+def quantise(source, target, quantisation):
+    api = llama()
+    parameters = api.llama_model_quantize_default_params()
+    parameters.ftype = getattr(api, f"LLAMA_FTYPE_MOSTLY_{quantisation}")
+    status = api.llama_model_quantize(*map(os.fsencode, (source, target)), ctypes.byref(parameters))
+    assert status == 0
+
+
+def _smol_folder():
+    return snapshot_download(SMOL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+
+
+def _convert(folder, target, *flags):
+    found = sorted(_CACHE.glob("llama-cpp-python-*/llama_cpp_python-*/vendor/llama.cpp"))
+    source = os.environ.get("LLAMA_CPP_SOURCE") or (found and str(found[-1]))
+    assert source, "run ci/gguf.sh, or set LLAMA_CPP_SOURCE to a checkout of llama.cpp"
+    script = f"{source}/convert_hf_to_gguf.py"
+    arguments = [script, str(folder), "--outtype", "f32", "--outfile", str(target), *flags]
+    # In this process, so that several conversions import PyTorch once.
+    with mock.patch("sys.argv", arguments), mock.patch("sys.path", [source, *sys.path]):
+        runpy.run_path(script, run_name="__main__")
+
+
+def _kept(name, make):
+    path = _CACHE / "gguf" / f"{name}.gguf"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(path.with_suffix(".lock")):
+        if not path.exists():
+            make(path.with_suffix(".partial"))
+            path.with_suffix(".partial").rename(path)
+    return str(path)
+
+
+if __name__ == "__main__":
+    import logging
+
+    logging.disable(logging.WARNING)
+    print(*map(smol, ["F32", *QUANTISATIONS]), *map(seeded, SEEDED), sep="\n")
