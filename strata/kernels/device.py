@@ -33,7 +33,7 @@ class Device(Protocol):
     prelude: str
     """The dialect's macros: source/collectives.h lists them."""
     max_threads: int
-    """The most threads that a block should have: 32 or more."""
+    """The most threads that a block should have. Under 32 means 1, which suits a CPU."""
     capturable: bool
 
     def compile(self, source: str, names: Sequence[str]) -> Sequence[Any]:

@@ -12,7 +12,7 @@ from strata.kernels.picker import BAD_PROBABILITIES, Result
 from strata.kernels.window import Draw, Status
 
 KERNELS = ("strata_scan", "strata_pick")
-TEAM_SIZE = 32
+_TEAM_SIZE = 32
 
 _FILES = (
     *("collectives", "recipe", "record", "logits", "scan"),
@@ -28,7 +28,7 @@ _RECIPE_NAMES = (
 class Shape:
     """How the work is spread over threads. It changes the speed and never a token.
 
-    Thread counts are powers of two from 32 to 512, and the scan has no more than the pick.
+    Thread counts are powers of two from 32 to 512, the scan's no more than the pick's; or both 1.
     """
 
     threads: int = 512
@@ -38,11 +38,17 @@ class Shape:
 
     @classmethod
     def fitting(cls, max_threads: int) -> "Shape":
+        if max_threads < _TEAM_SIZE:
+            return cls(1, 1, 1)
         threads = min(1 << max_threads.bit_length() - 1, cls.threads)
         return cls(threads, min(threads, cls.scan_threads))
 
+    @property
+    def team_size(self) -> int:
+        return min(self.threads, _TEAM_SIZE)
+
     def scan_blocks(self, chunks: int) -> int:
-        return -(-chunks // (self.scan_threads // TEAM_SIZE * self.scan_steps))
+        return -(-chunks // (self.scan_threads // self.team_size * self.scan_steps))
 
 
 def source(prelude: str, dtype: str, guard: bool, shape: Shape) -> str:
@@ -50,7 +56,7 @@ def source(prelude: str, dtype: str, guard: bool, shape: Shape) -> str:
         "LOGIT_TYPE": LOGIT_TYPES.index(dtype),
         "GUARD": int(guard),
         "THREADS": shape.threads,
-        "THREAD_BITS": shape.threads.bit_length() - 1,
+        "TEAM_SIZE": shape.team_size,
         "SCAN_THREADS": shape.scan_threads,
         "SCAN_STEPS": shape.scan_steps,
     }
@@ -75,7 +81,6 @@ def _constants() -> dict[str, float]:
         "MAX_DRAFTS": MAX_DRAFTS,
         "NO_TOKEN": NO_TOKEN,
         "SEEN": SEEN,
-        "TEAM_SIZE": TEAM_SIZE,
     }
 
 

@@ -27,7 +27,7 @@ class OpenclDevice:
     def __init__(self, device: Any) -> None:
         self.name: str = device.name.strip()
         on_cpu = device.type & cl.device_type.CPU
-        self.max_threads: int = min(device.max_work_group_size, 32 if on_cpu else 256)
+        self.max_threads: int = min(device.max_work_group_size, 1 if on_cpu else 256)
         self._context = cl.Context([device])
         self._queue = cl.CommandQueue(self._context)
 

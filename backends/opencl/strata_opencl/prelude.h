@@ -8,15 +8,12 @@ typedef ulong u64;
 typedef long i64;
 
 #define KERNEL(threads) __kernel __attribute__((reqd_work_group_size(threads, 1, 1)))
-#define FN static inline __attribute__((always_inline))
-#define UNROLL _Pragma("unroll")
 #define GLOBAL __global
 #define LOCAL __local
 #define SHARED __local
 #define THREAD ((u32)get_local_id(0))
 #define BLOCK_X ((u32)get_group_id(0))
 #define BLOCK_Y ((u32)get_group_id(1))
-#define BARRIER() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
 #define ADD_LOCAL(pointer, amount) atomic_add(pointer, (u32)(amount))
 #define ADD_GLOBAL(pointer, amount) atomic_add(pointer, (u32)(amount))
 #define BITS_OF(value) as_uint(value)
@@ -24,3 +21,15 @@ typedef long i64;
 #define POPCOUNT(bits) popcount(bits)
 #define LEADING_ZEROS(bits) ((u32)clz(bits))
 #define MULTIPLY_HIGH(a, b) mul_hi((u64)(a), (u64)(b))
+
+#if THREADS > 1
+#define FN static inline __attribute__((always_inline))
+#define UNROLL _Pragma("unroll")
+#define BARRIER() barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
+#else
+// One thread has a whole chunk, too much to unroll, and needs no barrier. PoCL's compile time
+// doubles with each barrier under a condition, so it can build no other shape.
+#define FN static
+#define UNROLL
+#define BARRIER()
+#endif

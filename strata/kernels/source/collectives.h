@@ -12,7 +12,8 @@
 //   TEAM_MAX(u32), TEAM_SUM(u32), HALF_TO_FLOAT(bits)
 //
 // A team is 32 consecutive threads, whatever the hardware's own width. Without shuffles a team
-// talks through block memory, so every function here must be reached by the whole block.
+// talks through block memory, so every function here must be reached by the whole block. A CPU
+// does best with a block of one thread, which is then its own team.
 
 #define LANE (THREAD % TEAM_SIZE)
 #define TEAM (THREAD / TEAM_SIZE)

@@ -1,8 +1,9 @@
-// From raw logits to the values that are ranked. A team reads a chunk: 8 tokens a lane.
+// From raw logits to the values that are ranked. A team reads a chunk, each lane a part.
 
 #define PER_LANE (CHUNK / TEAM_SIZE)
 #define EACH(j) UNROLL for (u32 j = 0; j < PER_LANE; j++)
-#define ALL_ALLOWED ((1u << PER_LANE) - 1)
+#define EACH_OF_8(j) UNROLL for (u32 j = 0; j < 8; j++)
+#define WHOLE_OCTET 0xffu
 #define FLAG_ADJUSTED (FLAG_EDITS | FLAG_BAN | FLAG_PENALTIES)
 #define PER_WORD (4 / (u32)sizeof(Logit))
 #define RAW_WORDS (PER_LANE / PER_WORD)
@@ -106,20 +107,18 @@ FN float edited_value(const Row *row, float value, u32 token, Edit edit) {
   return settle(value - settle(settle(count * record->frequency) + record->presence));
 }
 
-FN u32 bit_if_in_lane(u32 token, u32 first) {
-  return token - first < PER_LANE ? 1u << (token - first) : 0;
-}
+FN u32 bit_in_octet(u32 token, u32 first) { return token - first < 8 ? 1u << (token - first) : 0; }
 
-FN Values edited(const Row *row, Values values, u32 first) {
-  GLOBAL const EditIndex *table = (GLOBAL const EditIndex *)(row->attachments + row->record->edits_at);
+FN void edit_octet(const Row *row, float *octet, u32 first) {
+  GLOBAL char *table = row->attachments + row->record->edits_at;
   EditIndex index = {0, 0};
-  if (row->flags & FLAG_EDITS) index = table[first / 32];
-  u32 listed = index.edited >> first % 32 & ALL_ALLOWED;
+  if (row->flags & FLAG_EDITS) index = ((GLOBAL const EditIndex *)table)[first / 32];
+  u32 listed = index.edited >> first % 32 & WHOLE_OCTET;
   u32 next_edit = index.first_edit + POPCOUNT(index.edited & ((1u << first % 32) - 1));
 
-  u32 pending = listed | bit_if_in_lane(row->record->ban, first);
+  u32 pending = listed | bit_in_octet(row->record->ban, first);
   for (u32 draft = 0; draft < earlier_drafts(row); draft++)
-    pending |= bit_if_in_lane(row->record->drafts[draft], first);
+    pending |= bit_in_octet(row->record->drafts[draft], first);
 
   for (; pending; pending &= pending - 1) {
     u32 place = POPCOUNT(~pending & (pending - 1));
@@ -127,11 +126,21 @@ FN Values edited(const Row *row, Values values, u32 first) {
     if (listed >> place & 1) edit = ((GLOBAL const Edit *)table)[next_edit++];
     // Indexing by `place` would move the values out of their registers.
     float value = 0.0f;
-    EACH(j) value = j == place ? values.at[j] : value;
+    EACH_OF_8(j) value = j == place ? octet[j] : value;
     value = edited_value(row, value, first + place, edit);
-    EACH(j) values.at[j] = j == place ? value : values.at[j];
+    EACH_OF_8(j) octet[j] = j == place ? value : octet[j];
   }
-  return values;
+}
+
+// Eight tokens, which share a byte of the mask.
+FN void adjust_octet(const Row *row, float *octet, u32 first) {
+  u32 allowed = first < row->vocab ? (1u << smaller(row->vocab - first, 8)) - 1 : 0;
+  if (allowed && row->flags & FLAG_MASK)
+    allowed &= ((GLOBAL const unsigned char *)row->attachments)[row->record->mask_at + first / 8];
+  if (allowed != WHOLE_OCTET) {
+    EACH_OF_8(j) octet[j] = allowed >> j & 1 ? octet[j] : MINUS_INFINITY;
+  }
+  if (allowed && row->flags & FLAG_ADJUSTED) edit_octet(row, octet, first);
 }
 
 // Masked, biased and penalised. A token that is out, or past the row's end, is -inf.
@@ -140,13 +149,10 @@ FN Values adjusted(const Row *row, Values values, u32 first) {
   // NaN and +inf take the top, as in an argmax, so that the pick stays inside the vocabulary.
   EACH(j) values.at[j] = values.at[j] < HUGE_FLOAT ? values.at[j] : HUGE_FLOAT;
 #endif
-  if (first + PER_LANE <= row->vocab && !(row->flags & (FLAG_MASK | FLAG_ADJUSTED))) return values;
-
-  u32 allowed = first < row->vocab ? (1u << smaller(row->vocab - first, PER_LANE)) - 1 : 0;
-  if (allowed && row->flags & FLAG_MASK)
-    allowed &= ((GLOBAL const unsigned char *)row->attachments)[row->record->mask_at + first / 8];
-  if (allowed != ALL_ALLOWED) EACH(j) values.at[j] = allowed >> j & 1 ? values.at[j] : MINUS_INFINITY;
-  return allowed && row->flags & FLAG_ADJUSTED ? edited(row, values, first) : values;
+  if (first + PER_LANE > row->vocab || row->flags & (FLAG_MASK | FLAG_ADJUSTED)) {
+    UNROLL for (u32 j = 0; j < PER_LANE; j += 8) adjust_octet(row, values.at + j, first + j);
+  }
+  return values;
 }
 
 FN Values read_chunk(const Row *row, u32 chunk) {

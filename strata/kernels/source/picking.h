@@ -2,13 +2,15 @@
 
 #define LIST_SIZE (PER_LANE * THREADS)
 #define LIVE_SIZE (2 * THREADS)
+#define BIN_BITS 9
+#define BINS (1u << BIN_BITS)
 #define NO_CHUNK (MAX_VOCAB / CHUNK)  // reads as all -inf
 
 typedef struct {
   Exchange exchange;
   u64 list[LIST_SIZE];  // ranks of candidates, in no order
   u64 amounts[THREADS];
-  u32 bins_low[THREADS], bins_high[THREADS];
+  u32 bins_low[BINS], bins_high[BINS];
   u32 live[LIVE_SIZE];
   u32 live_count, list_count;
 } Block;

@@ -86,9 +86,27 @@ typedef struct {
   u64 low, high;
 } Range;
 
-// Fills a bin for each thread, from `range.high` down. Returns the range that tokens occupy.
+#define OWN_BINS (BINS / THREADS)
+#define EACH_OWN_BIN(bin) for (u32 bin = THREAD * OWN_BINS; bin < (THREAD + 1) * OWN_BINS; bin++)
+
+FN u64 bin_amount(const Picking *p, u32 bin) {
+  return (u64)p->block->bins_high[bin] << 32 | p->block->bins_low[bin];
+}
+
+// The bin that covers `point`, and the amount in the bins before it.
+FN Pair locate_bin(const Picking *p, u64 point) {
+  u64 own = 0;
+  EACH_OWN_BIN(bin) own += bin_amount(p, bin);
+  u64 before = block_scan(p->exchange, own).before;
+  bool is_mine = covers(before, own, point);
+  u32 bin = THREAD * OWN_BINS;
+  while (is_mine && !covers(before, bin_amount(p, bin), point)) before += bin_amount(p, bin++);
+  return broadcast(p->exchange, is_mine, bin, before);
+}
+
+// Fills the bins from `range.high` down. Returns the range that tokens occupy.
 FN Range fill_bins(const Picking *p, const Pool *pool, Range range, u32 shift, bool by_mass) {
-  p->block->bins_low[THREAD] = p->block->bins_high[THREAD] = 0;
+  EACH_OWN_BIN(bin) p->block->bins_low[bin] = p->block->bins_high[bin] = 0;
   BARRIER();  // the bins are empty
   u64 lowest = range.high, highest = range.low;
   for (u32 step = 0; step < pool_steps(p, pool); step++) {
@@ -106,16 +124,14 @@ FN Range fill_bins(const Picking *p, const Pool *pool, Range range, u32 shift, b
   return occupied;
 }
 
-// Each round keeps the one bin that covers the point, so it ends after 64 / THREAD_BITS at most.
+// Each round keeps the one bin that covers the point, so it ends after 64 / BIN_BITS at most.
 FN u64 narrow(const Picking *p, const Pool *pool, u64 point, bool by_mass) {
   Range range = {pool->floor, p->best};
   while (range.low < range.high) {
-    u32 shift = larger(64 - LEADING_ZEROS(range.high - range.low), THREAD_BITS) - THREAD_BITS;
+    u32 shift = larger(64 - LEADING_ZEROS(range.high - range.low), BIN_BITS) - BIN_BITS;
     Range occupied = fill_bins(p, pool, range, shift, by_mass);
     if (occupied.low == occupied.high) return occupied.low;
-    u64 own = (u64)p->block->bins_high[THREAD] << 32 | p->block->bins_low[THREAD];
-    Stretch bins = block_scan(p->exchange, own);
-    Pair bin = broadcast(p->exchange, covers(bins.before, own, point), THREAD, bins.before);
+    Pair bin = locate_bin(p, point);
     u64 bin_high = range.high - (bin.first << shift);
     range.low = bin_high - smaller64(((u64)1 << shift) - 1, bin_high - occupied.low);
     range.high = smaller64(bin_high, occupied.high);

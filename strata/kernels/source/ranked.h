@@ -3,7 +3,7 @@
 // A rank that not many more than k tokens reach. Chunks are dealt into groups, and the k-th best
 // group has k tokens at or above its own best. With too few groups for that it is only a guess.
 FN u64 likely_floor(const Picking *p, u32 k) {
-  u32 groups = smaller(smaller((k / 16 + 1) * TEAM_SIZE, THREADS), p->row.chunks);
+  u32 groups = smaller(smaller((k / 16 + 1) * 32, THREADS), p->row.chunks);
   if (k > 2 * groups) return LOWEST_RANK;
   u32 wanted_place = smaller(k, groups - groups / 16) - 1;
 
