@@ -6,6 +6,7 @@
 import ctypes
 import dataclasses
 import hashlib
+import json
 import os
 import runpy
 import shutil
@@ -45,16 +46,22 @@ def smol(quantisation="F32"):
 
 def seeded(kind):
     """The weights of `seeded_model(kind)` in float32, with SmolLM2's tokenizer."""
+    flags = ["--no-mtp"] if kind == "qwen3.5" else []
+    return _kept(f"{kind}-{_recipe()}", lambda path: convert_seeded(kind, path, *flags))
 
-    def make(path):
-        with tempfile.TemporaryDirectory() as folder:
-            seeded_model(kind).save_pretrained(folder)
-            for file in Path(_smol_folder()).glob("tokenizer*"):
-                shutil.copy(file, folder)
-            _convert(folder, path, *["--no-mtp"] if kind == "qwen3.5" else [])
 
+def convert_seeded(kind, target, *flags, generation=None):
+    with tempfile.TemporaryDirectory() as folder:
+        seeded_model(kind).save_pretrained(folder)
+        for file in Path(_smol_folder()).glob("tokenizer*"):
+            shutil.copy(file, folder)
+        Path(folder, "generation_config.json").write_text(json.dumps(generation or {}))
+        _convert(folder, target, *flags)
+
+
+def _recipe():
     sources = Path(__file__).read_bytes() + Path(__file__).with_name("seeded.py").read_bytes()
-    return _kept(f"{kind}-{hashlib.sha256(sources).hexdigest()[:12]}", make)
+    return hashlib.sha256(sources).hexdigest()[:12]
 
 
 def seeded_model(kind):

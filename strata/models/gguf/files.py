@@ -6,14 +6,14 @@ from contextlib import suppress
 from pathlib import Path
 
 from strata.errors import ModelError
-from strata.models.gguf.names import HUB_NAME, MAGIC
+from strata.models.gguf.names import HUB_NAME, MAGIC, local_path
 
 _PART = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 
 
 def locate(name: str) -> Path:
     """The file, or the first part of a split one. Downloads it if need be."""
-    path = Path(name).expanduser()
+    path = local_path(name)
     if (hub := HUB_NAME.fullmatch(name)) and not path.exists():
         path = _download(hub["repo"], hub["quant"])
     paths = [path.with_name(part) for part in parts(path.name)]
@@ -31,18 +31,19 @@ def parts(file: str) -> list[str]:
 def choose(repo: str, files: Iterable[str], quant: str) -> str:
     """The repository's model file for a quantisation such as `Q4_K_M`, or for a file's name."""
     models = sorted({parts(file)[0] for file in files if _is_model(file)})
-    named = rf"(?<![^-._/]){re.escape(quant)}"
-    for ending in (r"(\.gguf)?$", r"[-./]"):  # best at the end of the name, where it usually is
-        pattern = re.compile(named + ending, re.IGNORECASE)
-        if found := [file for file in models if pattern.search(_PART.sub("", file))]:
-            break
-    else:
-        found = [file for file in models if file == parts(quant)[0]]
+    # Best at the end of the name, where it usually is.
+    found = _naming(quant, r"(\.gguf)?$", models) or _naming(quant, r"[-./]", models)
     if len(found) == 1:
         return found[0]
     if found:
         raise ModelError(f"{repo}:{quant} fits {', '.join(found)}: give one as {repo}:FILE")
     raise ModelError(f"{repo} has no {quant} file; its GGUF files: {', '.join(models) or 'none'}")
+
+
+def _naming(quant: str, ending: str, files: list[str]) -> list[str]:
+    """`F16` does not name `BF16`, nor `Q4_K` `Q4_K_M`."""
+    pattern = re.compile(rf"(?<![^-._/]){re.escape(_PART.sub('', quant))}{ending}", re.IGNORECASE)
+    return [file for file in files if pattern.search(_PART.sub("", file))]
 
 
 def _is_model(file: str) -> bool:

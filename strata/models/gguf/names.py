@@ -1,5 +1,6 @@
 """Which model names mean a GGUF file."""
 
+import os
 import re
 from pathlib import Path
 
@@ -7,9 +8,13 @@ MAGIC = b"GGUF"
 HUB_NAME = re.compile(r"(?P<repo>[\w.-]+/[\w.-]+):(?P<quant>[\w./-]+)")
 
 
+def local_path(name: str) -> Path:
+    return Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises for an unknown user)
+
+
 def is_gguf(name: str) -> bool:
     """A `.gguf` path, a file that starts like one whatever its name, or `owner/repo:QUANT`."""
-    path = Path(name).expanduser()
+    path = local_path(name)
     try:
         if path.is_dir():
             return False

@@ -16,6 +16,7 @@ from typing import Any, TypedDict
 from huggingface_hub import constants, hf_hub_download
 
 from strata.errors import ModelError
+from strata.models.gguf.names import local_path
 from strata.models.text.defaults import generation_defaults
 from strata.models.text.hub import hub_errors
 from strata.models.text.template import ChatTemplate
@@ -34,7 +35,7 @@ class _Export(TypedDict):
 
 
 def read_pretrained(name: str, trust_remote_code: bool) -> Tokenizer:
-    folder = Path(name).expanduser()
+    folder = local_path(name)
     if name and folder.is_dir():
         name, identity = str(folder), _folder_digest(folder)
     else:
