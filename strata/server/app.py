@@ -1,0 +1,99 @@
+"""The routes."""
+
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic.json_schema import models_json_schema
+from starlette.exceptions import HTTPException
+
+from strata.server.apis.body import Body
+from strata.server.apis.chat import ChatBody, ChatWriter
+from strata.server.apis.completions import CompletionsBody, CompletionsWriter
+from strata.server.apis.messages_body import MessagesBody
+from strata.server.apis.messages_writer import MessagesWriter
+from strata.server.apis.responses_body import ResponsesBody
+from strata.server.apis.responses_writer import ResponsesWriter
+from strata.server.apis.writer import Writer, to_json
+from strata.server.ask import Json
+from strata.server.failure import Failure
+from strata.server.gate import Gate
+from strata.server.relay import error_response, json_response
+from strata.server.service import Service
+
+_APIS: dict[str, tuple[type[Body], type[Writer[Any]]]] = {
+    "/v1/chat/completions": (ChatBody, ChatWriter),
+    "/v1/completions": (CompletionsBody, CompletionsWriter),
+    "/v1/responses": (ResponsesBody, ResponsesWriter),
+    "/v1/messages": (MessagesBody, MessagesWriter),
+}
+_REFERENCE = "#/components/schemas/{model}"
+
+
+def create_app(service: Service, *, api_key: str | None, host: str) -> FastAPI:
+    # No documentation pages: they would load scripts from another site.
+    app = FastAPI(title="Strata", version=version("strata-decode"), docs_url=None, redoc_url=None)
+    for path, (body, writer) in _APIS.items():
+        _add_api(app, service, path, body, writer)
+    app.post("/v1/messages/count_tokens", openapi_extra=_takes(MessagesBody))(service.count_tokens)
+    _add_models(app, service)
+    _add_status(app, service)
+    app.exception_handler(HTTPException)(_no_such_route)
+    app.add_middleware(Gate, api_key=api_key, host=host)
+    if api_key is not None:
+        anything = ["*"]
+        app.add_middleware(
+            CORSMiddleware, allow_origins=anything, allow_methods=anything, allow_headers=anything
+        )
+    bodies = [(body, "validation") for body, _ in _APIS.values()]
+    _, schemas = models_json_schema(bodies, ref_template=_REFERENCE)  # type: ignore[arg-type]
+    app.openapi().setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
+    return app
+
+
+def _add_api(
+    app: FastAPI, service: Service, path: str, body: type[Body], writer: type[Writer[Any]]
+) -> None:
+    @app.post(path, name=path.removeprefix("/v1/"), openapi_extra=_takes(body))
+    async def generate(request: Request) -> Response:
+        return await service.generate(request, body, writer)
+
+
+def _add_models(app: FastAPI, service: Service) -> None:
+    @app.get("/v1/models")
+    async def models() -> Response:
+        name = service.model
+        page = {"object": "list", "has_more": False, "first_id": name, "last_id": name}
+        return json_response(page | {"data": [await service.model_card(name)]})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        return json_response(await service.model_card(name))
+
+
+def _add_status(app: FastAPI, service: Service) -> None:
+    @app.get("/health")
+    async def health() -> Response:
+        pool = service.pool
+        states = [replica.state for replica in pool.replicas]
+        serves = pool.loaded.is_set() and "ready" in states
+        report = {"status": "ok" if serves else "unavailable", "replicas": states}
+        return Response(to_json(report), 200 if serves else 503, media_type="application/json")
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+
+def _takes(body: type[Body]) -> Json:
+    """Handlers read their own bodies, within limits and off the event loop."""
+    schema = {"$ref": _REFERENCE.format(model=body.__name__)}
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+
+
+async def _no_such_route(request: Request, error: HTTPException) -> Response:
+    message = f"{error.detail}: the server takes POST at {', '.join(_APIS)}"
+    failure = Failure(error.status_code, message, "unknown_route", error.headers)
+    return error_response(request.scope, failure)

@@ -1,0 +1,103 @@
+"""The choices of one HTTP request, from the pool's events to the APIs' events."""
+
+import asyncio
+import time
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from strata.core.request import Done, Failed, Token
+from strata.engine.replica_pool import Pool
+from strata.models.text import Tokenizer
+from strata.server import limits
+from strata.server.ask import Ask
+from strata.server.choice import Choice, Event
+from strata.server.failure import Failure
+from strata.server.metrics import Metrics
+from strata.server.prompter import Order
+
+
+class Generation:
+    """Engines never wait for a client: what they send is kept here until `events` is called."""
+
+    def __init__(
+        self, ask: Ask, orders: Sequence[Order], tokenizer: Tokenizer, pool: Pool, metrics: Metrics
+    ) -> None:
+        self.choices = [Choice(index, order, ask, tokenizer) for index, order in enumerate(orders)]
+        self.news = asyncio.Event()
+        self._prompts = self.choices[:: ask.n]
+        self._pool, self._metrics = pool, metrics
+        self._unread: list[tuple[Choice, Token | Done | Failed]] = []
+        self._overrun = False
+        self._unfinished = len(orders)
+        self._began_at = time.monotonic()
+        self._first_token_at: dict[Choice, float] = {}
+        for choice, order in zip(self.choices, orders, strict=True):
+            choice.ticket = pool.submit(order.request, partial(self._deliver, choice))
+
+    @property
+    def finished(self) -> bool:
+        return not self._unfinished
+
+    @property
+    def begun(self) -> bool:
+        """Whether it is too late for an unseen retry."""
+        return bool(self._first_token_at)
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(choice.prompt_tokens for choice in self._prompts)
+
+    @property
+    def cached_tokens(self) -> int:
+        return sum(choice.cached_tokens for choice in self._prompts)
+
+    @property
+    def tokens(self) -> int:
+        return sum(choice.tokens for choice in self.choices)
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return sum(choice.reasoning_tokens for choice in self.choices)
+
+    def events(self) -> Iterator[tuple[Choice, Event]]:
+        """All that has happened since the last call. Raises what made a choice fail."""
+        self.news.clear()
+        if self._overrun:
+            message = f"the client fell {limits.MAX_UNREAD_TOKENS} tokens behind the reply"
+            raise Failure(408, message, "slow_reader")
+        unread, self._unread = self._unread, []
+        for choice, item in unread:
+            if isinstance(item, Token):
+                yield from ((choice, event) for event in choice.take(item))
+                if choice.cause:
+                    self._pool.cancel(choice.ticket)
+            elif isinstance(item, Failed) and not choice.cause:
+                raise item.error
+            else:
+                done = item if isinstance(item, Done) else Done(cause="cancel")
+                yield from ((choice, event) for event in choice.finish(done))
+                self._count(choice)
+
+    def cancel(self) -> None:
+        for choice in self.choices:
+            if not choice.finished:
+                self._pool.cancel(choice.ticket)
+
+    def _deliver(self, choice: Choice, item: Token | Done | Failed) -> None:
+        if self._overrun:
+            return
+        if choice not in self._first_token_at and isinstance(item, Token):
+            self._first_token_at[choice] = now = time.monotonic()
+            self._metrics.first_token_seconds.observe(now - self._began_at)
+        self._unread.append((choice, item))
+        if len(self._unread) > limits.MAX_UNREAD_TOKENS:
+            self._overrun, self._unread = True, []
+            self.cancel()
+        self.news.set()
+
+    def _count(self, choice: Choice) -> None:
+        self._unfinished -= 1
+        self._metrics.loops_broken.inc(choice.loops_broken)
+        if choice.tokens > 1:
+            elapsed = time.monotonic() - self._first_token_at[choice]
+            self._metrics.token_seconds.observe(elapsed / (choice.tokens - 1))

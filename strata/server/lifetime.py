@@ -1,0 +1,117 @@
+"""The server's life: listen, load, serve, and on a signal drain and leave no child behind."""
+
+import asyncio
+import logging
+import signal
+import socket
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from strata.engine.replica import Opener
+from strata.engine.replica_pool import Pool
+from strata.errors import InputError
+from strata.server.app import create_app
+from strata.server.gate import is_loopback
+from strata.server.limits import Limits
+from strata.server.metrics import Metrics
+from strata.server.prompter import Prompter
+from strata.server.service import Service
+
+_LAST_WORDS_SECONDS = 2.0  # for clients to hear that their replies were cut
+_IDLE_CONNECTION_SECONDS = 75  # longer than clients keep one, or they would race its closing
+
+_log = logging.getLogger(__name__)
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address, family=family)
+    except (OSError, UnicodeError) as error:
+        raise InputError(
+            f"cannot listen on {host!r} port {port} ({error}); choose another --host or --port"
+        ) from None
+    # Connections inherit this. Without it a token can wait 40 ms for the one before it.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+async def serve(
+    listener: socket.socket,
+    openers: Sequence[Opener],
+    prompter: Prompter,
+    *,
+    model: str,
+    host: str,
+    api_key: str | None,
+    resume: bool,
+    limits: Limits,
+) -> None:
+    if api_key is None and not is_loopback(listener.getsockname()[0]):
+        _log.warning("warning: anyone who reaches %s can use the model; set --api-key", host)
+    metrics = Metrics()
+    pool = Pool(openers, metrics, resume=resume, silence_seconds=limits.silence_seconds)
+    metrics.watch(pool)
+    app = create_app(Service(model, prompter, pool, metrics, limits), api_key=api_key, host=host)
+    await _Lifetime(app, pool, listener).run(model, limits.drain_seconds)
+
+
+class _Http(uvicorn.Server):
+    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        """Uvicorn would raise the signal again, and so die before its engines are ended."""
+        return nullcontext()
+
+
+class _Lifetime:
+    def __init__(self, app: ASGIApp, pool: Pool, listener: socket.socket) -> None:
+        config = uvicorn.Config(
+            app,
+            lifespan="off",
+            ws="none",
+            access_log=False,
+            log_level="warning",
+            proxy_headers=False,
+            timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
+        )
+        self._http, self._pool, self._listener = _Http(config), pool, listener
+        self._signals: asyncio.Queue[None] = asyncio.Queue()
+
+    async def run(self, model: str, drain_seconds: float) -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, self._signals.put_nowait, None)
+        engines = asyncio.create_task(self._pool.run())
+        http = asyncio.create_task(self._http.serve([self._listener]))
+        announcer = asyncio.create_task(self._announce(model))
+        await self._until_signal(engines, http)
+        self._http.should_exit = True
+        if self._pool.loaded.is_set():
+            _log.info("stopping: open requests get %g s; a second signal ends them", drain_seconds)
+            await self._until_signal(engines, http, seconds=drain_seconds)
+        announcer.cancel()
+        engines.cancel()
+        await asyncio.wait([engines])
+        await asyncio.wait([http], timeout=_LAST_WORDS_SECONDS)
+        for task in (engines, http):
+            if task.done() and not task.cancelled():
+                task.result()
+
+    async def _until_signal(self, *tasks: asyncio.Task[None], seconds: float | None = None) -> None:
+        """Or until one of the tasks ends."""
+        signalled = asyncio.create_task(self._signals.get())
+        await asyncio.wait(
+            [signalled, *tasks], timeout=seconds, return_when=asyncio.FIRST_COMPLETED
+        )
+        signalled.cancel()
+
+    async def _announce(self, model: str) -> None:
+        await self._pool.loaded.wait()
+        for replica in self._pool.replicas:
+            facts = " ".join(f"{key}={value}" for key, value in replica.info.items())
+            _log.info("replica %d: context=%d %s", replica.index, replica.context, facts)
+        address, port = self._listener.getsockname()[:2]
+        _log.info(
+            "serving %s at http://%s:%d", model, f"[{address}]" if ":" in address else address, port
+        )
