@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from strata.core.loop_breaker import LoopBreaker
-    from strata.engine.llm import LLM, Reply
+    from strata.engine.llm import LLM, Reply, Stream
     from strata.errors import BackendError, InputError, ModelError, NonFiniteError, StrataError
     from strata.kernels.sampler import Picks, Plan, Sampler
     from strata.kernels.window import Status, Verdict
@@ -25,13 +25,14 @@ __all__ = [
     "Sampling",
     "Status",
     "StrataError",
+    "Stream",
     "Verdict",
 ]
 
 # Loaded on first use, so that `import strata` costs neither NumPy nor PyTorch.
 _HOMES = {
     "strata.core.loop_breaker": ("LoopBreaker",),
-    "strata.engine.llm": ("LLM", "Reply"),
+    "strata.engine.llm": ("LLM", "Reply", "Stream"),
     "strata.errors": ("BackendError", "InputError", "ModelError", "NonFiniteError", "StrataError"),
     "strata.kernels.sampler": ("Picks", "Plan", "Sampler"),
     "strata.kernels.window": ("Status", "Verdict"),
