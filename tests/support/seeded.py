@@ -3,6 +3,8 @@
 `python -m tests.support.seeded qwen3-0.6b FOLDER` writes one at a real model's shape.
 """
 
+# ruff: noqa: C408  (configs read best as the keywords that they are)
+
 import atexit
 import functools
 import shutil

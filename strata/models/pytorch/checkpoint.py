@@ -1,5 +1,6 @@
 """Reads a model through transformers: first its shape, then its weights."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -42,7 +43,7 @@ def outline(config: Any, options: ModelOptions, dtype: torch.dtype) -> Any:
 def read_weights(options: ModelOptions, dtype: torch.dtype, devices: dict[str, str]) -> Any:
     """`devices` maps the names of modules to where their weights go."""
     with _explained(options):
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             _source(options),
             dtype=dtype,
             device_map=devices,
@@ -50,6 +51,7 @@ def read_weights(options: ModelOptions, dtype: torch.dtype, devices: dict[str, s
             output_loading_info=True,
             ignore_mismatched_sizes=True,
         )
+    model, report = loaded
     # transformers fills these with random numbers, and goes on.
     if bad := {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}:
         raise ModelError(
@@ -83,7 +85,7 @@ def _source(options: ModelOptions) -> str:
 @contextmanager
 def _explained(options: ModelOptions) -> Iterator[None]:
     try:
-        with room_for("the weights"), _reporting(progress=options.progress):
+        with room_for("the weights"), _reporting(progress=options.progress and sys.stderr.isatty()):
             yield
     except StrataError:
         raise

@@ -56,7 +56,7 @@ def read_device(name: str) -> torch.device:
 
 
 def read_dtype(name: str | None, devices: list[torch.device], stored: object) -> torch.dtype:
-    """By default float32 on the CPU, and on a GPU the 16-bit type that the weights are stored in."""
+    """By default float32 on the CPU, and on a GPU the weights' own 16-bit type."""
     if (name := (name or "auto").strip().lower()) in _DTYPES:
         return _DTYPES[name]
     if name != "auto":

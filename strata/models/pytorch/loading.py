@@ -84,7 +84,8 @@ def _weight_scale(quantisation: Any, dtype: torch.dtype) -> float:
 
 
 def _layers(outline: nn.Module) -> tuple[str, nn.ModuleList]:
-    lists = [pair for pair in outline.named_modules() if isinstance(pair[1], nn.ModuleList)]
+    modules = outline.named_modules()
+    lists = [(name, module) for name, module in modules if isinstance(module, nn.ModuleList)]
     return max(lists, key=lambda pair: _bytes(pair[1]))
 
 

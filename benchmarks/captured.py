@@ -1,0 +1,161 @@
+"""Decoding on a GPU, against transformers' compiled static-cache `generate`.
+
+bfloat16, seeded weights at a real model's shape, a 128-token prompt, greedy, no drafts. Every
+contestant prepares in a process of its own, all at once; then they are timed one after another.
+"""
+
+import argparse
+import multiprocessing
+import random
+import statistics
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import torch
+
+from strata.core.request import Failed, Request, Token
+from strata.engine.load import build_engine
+from strata.engine.options import EngineOptions
+from strata.models.protocol import ModelOptions
+from strata.models.pytorch.assembly import assemble
+from strata.models.pytorch.devices import read_shares
+from strata.models.pytorch.loading import plan
+from strata.models.text import load_tokenizer
+from tests.support import seeded
+
+PROMPT, LONG_PROMPT, REPLY, SLOTS = 128, 16_000, 128, 32
+
+
+def seeded_runner(shape, **keywords):
+    options = ModelOptions(**keywords)
+    model = seeded.build(shape, dtype=torch.bfloat16, device="cuda")
+    return assemble(model, plan(model, read_shares(options), options), options)
+
+
+def seeded_tokenizer(shape):
+    with tempfile.TemporaryDirectory() as folder:
+        seeded.write_tokenizer(seeded.REAL_SHAPES[shape][1]["vocab_size"], folder)
+        return load_tokenizer(folder)
+
+
+def engine_round(model, tokenizer, **keywords):
+    plain = {"spec": 1, "repeat_stop_tokens": 0, "conversation_cache_mib": 0, "backend": "cuda"}
+    options = EngineOptions.resolve(slots=len(model.marks), **plain | keywords)
+    return build_engine(options, model, tokenizer)
+
+
+def prompt(length):
+    return random.choices(range(1000, 100_000), k=length)
+
+
+def strata_rate(engine, *, streams=1, length=PROMPT):
+    """Tokens a second in all, while every stream is decoding."""
+    for key in range(streams):
+        engine.submit(key, Request(tokens=prompt(length), max_new=REPLY, ignore_eos=True))
+    moments = []
+    while engine.busy:
+        events = [event for _, event in engine.step()]
+        assert not any(isinstance(event, Failed) for event in events), events
+        if sum(isinstance(event, Token) for event in events) == streams:
+            moments.append(time.perf_counter())
+    return streams * (len(moments) - 1) / (moments[-1] - moments[0])
+
+
+def typical(measure, runs=3):
+    return statistics.median(measure() for _ in range(runs))
+
+
+def read_bandwidth():
+    block = torch.randn(2**29, device="cuda")
+
+    def once():
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(10):
+            block.sum()
+        torch.cuda.synchronize()
+        return 10 * block.nbytes / (time.perf_counter() - start)
+
+    return typical(once)
+
+
+def strata(shape, ready, turn):
+    tokenizer = seeded_tokenizer(shape)
+    start = time.perf_counter()
+    model = seeded_runner(shape, context=LONG_PROMPT + 2 * REPLY)
+    one = engine_round(model, tokenizer)
+    strata_rate(one)
+    figures = {"seconds to load and give a first reply": time.perf_counter() - start}
+    many = engine_round(seeded_runner(shape, context=PROMPT + 2 * REPLY, slots=SLOTS), tokenizer)
+    bare = engine_round(model, tokenizer, nan_guard=False)
+    guarded = engine_round(model, tokenizer, loop_break="on")
+    strata_rate(many, streams=SLOTS), strata_rate(bare), strata_rate(guarded)
+    ready.wait()
+    with turn:
+        rate = figures["Strata, tokens a second"] = typical(lambda: strata_rate(one))
+        # Of an embedding that is not also the head, a window reads one row.
+        tied = seeded.REAL_SHAPES[shape][1].get("tie_word_embeddings")
+        read = model.weight_bytes - (0 if tied else model.parts[0].embedding.nbytes)
+        figures["share of the bandwidth limit"] = rate * read / read_bandwidth()
+        total = typical(lambda: strata_rate(many, streams=SLOTS))
+        figures[f"{SLOTS} slots, times one slot"] = total / rate
+        figures["long context, times short"] = strata_rate(one, length=LONG_PROMPT) / rate
+        slowdown = typical(lambda: strata_rate(bare) / strata_rate(guarded), runs=5)
+        figures["guard and breaker, % of decode time"] = 100 * (slowdown - 1)
+    return figures
+
+
+def peer(shape, ready, turn):
+    model = seeded.build(shape, dtype=torch.bfloat16, device="cuda")
+    ids = torch.tensor([prompt(PROMPT)], device="cuda")
+    model.generation_config.eos_token_id = None
+
+    def seconds(count):
+        start = time.perf_counter()
+        model.generate(ids, max_new_tokens=count, do_sample=False, cache_implementation="static")
+        torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    figures = {"seconds for `generate` to give a first reply": seconds(REPLY)}
+    seconds(REPLY), seconds(1)
+    ready.wait()
+    with turn:
+        rate = typical(lambda: (REPLY - 1) / (seconds(REPLY) - seconds(1)))
+    return figures | {"compiled `generate`, tokens a second": rate}
+
+
+def contest(contestant, shape, ready, turn):
+    try:
+        return contestant(shape, ready, turn)
+    except BaseException:
+        ready.abort()  # or the others would wait for ever
+        raise
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shapes", nargs="+", default=list(seeded.REAL_SHAPES))
+    parser.add_argument("--no-peer", action="store_true", help="skip its minutes of compiling")
+    arguments = parser.parse_args()
+    contestants = [strata] if arguments.no_peer else [strata, peer]
+    jobs = [(contestant, shape) for shape in arguments.shapes for contestant in contestants]
+    spawn = multiprocessing.get_context("spawn")
+    with spawn.Manager() as manager, ProcessPoolExecutor(len(jobs), spawn) as pool:
+        ready, turn = manager.Barrier(len(jobs)), manager.Lock()
+        futures = {job: pool.submit(contest, *job, ready, turn) for job in jobs}
+        for shape in arguments.shapes:
+            found = [futures[contestant, shape].result() for contestant in contestants]
+            report(shape, {name: value for part in found for name, value in part.items()})
+
+
+def report(shape, figures):
+    if theirs := figures.get("compiled `generate`, tokens a second"):
+        figures["Strata, times compiled `generate`"] = figures["Strata, tokens a second"] / theirs
+    print(f"{shape} on {torch.cuda.get_device_name()}")
+    for name, value in figures.items():
+        print(f"  {name:48}{value:10.2f}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
