@@ -1,6 +1,7 @@
 """Checks a caller's arguments to `Sampler` and `Plan`, and packs them."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, TypeAlias, TypedDict
 
 import numpy as np
@@ -19,6 +20,7 @@ Samplings: TypeAlias = Sampling | Sequence[Sampling]
 Positions: TypeAlias = int | Ids | None
 
 _MAX_POSITION = 2**62
+_LISTS = (list, tuple, range)
 
 
 class Context(TypedDict, total=False):
@@ -45,7 +47,7 @@ def pack_arguments(
     draft_probabilities: Array | None,
     context: Context,
 ) -> Batch:
-    if unknown := context.keys() - Context.__optional_keys__:
+    if context and (unknown := context.keys() - Context.__optional_keys__):
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     rows, vocab = shape
     count = rows if drafts is None else len(drafts)
@@ -64,17 +66,30 @@ def pack_arguments(
 
 
 def _is_shared(sampling: Samplings, context: Context) -> bool:
-    if not isinstance(sampling, Sampling) or _is_list(context.get("ban")):
-        return False
-    return not (_is_nested(context.get("prompt")) or _is_nested(context.get("reply")))
+    return isinstance(sampling, Sampling) and not (
+        context
+        and (
+            _is_list(context.get("ban"))
+            or _is_nested(context.get("prompt"))
+            or _is_nested(context.get("reply"))
+        )
+    )
 
 
 def _alike_rows(sampling: Any, starts: NDArray[np.int64], vocab: int, context: Context) -> Batch:
-    batch = repeat(_window(sampling, 0, vocab, context), vocab, len(starts))
+    one = (
+        pack([_window(sampling, 0, vocab, context)], vocab) if context else _plain(sampling, vocab)
+    )
+    batch = repeat(one, len(starts))
     batch.records["position"] = starts
     if sampling.seed is None and sampling.temperature != 0:
         batch.records["seed"] = np.arange(len(starts), dtype=np.uint64) + np.uint64(fresh_seed())
     return batch
+
+
+@lru_cache(maxsize=64)
+def _plain(sampling: Sampling, vocab: int) -> Batch:
+    return pack([Window(sampling=sampling, position=0)], vocab)
 
 
 def _windows(
@@ -143,9 +158,9 @@ def _share_probabilities(windows: list[Window], q: Array, shape: tuple[int, int]
 def _positions(positions: Positions, count: int) -> NDArray[np.int64]:
     if positions is None:
         return np.arange(count)
-    starts = _ids("positions", positions if _is_list(positions) else [positions], _MAX_POSITION)
     if not _is_list(positions):
-        return starts.repeat(count)
+        return _ids("positions", [positions], _MAX_POSITION).repeat(count)
+    starts = _ids("positions", positions, _MAX_POSITION)
     if len(starts) != count:
         raise InputError(f"positions must be one for all, or {count}, not {len(starts)}")
     return starts
@@ -161,9 +176,9 @@ def _ids(name: str, given: Any, limit: int) -> NDArray[np.int64]:
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise InputError(f"{name} must be a flat list of whole numbers, not {given!r:.60}")
     ids = ids.astype(np.int64, copy=False)
-    if ids.size and ids.view(np.uint64).max() >= limit:  # unsigned, so negative ones count too
-        wrong = ids[ids.view(np.uint64).argmax()]
-        raise InputError(f"{name}: {wrong} is outside the range 0 to {limit - 1}")
+    # As unsigned numbers the negative ones are the largest.
+    if ids.size and not 0 <= (extreme := ids.item(ids.view(np.uint64).argmax())) < limit:
+        raise InputError(f"{name}: {extreme} is outside the range 0 to {limit - 1}")
     return ids
 
 
@@ -176,7 +191,7 @@ def _each(name: str, value: Any, has_one_each: bool, count: int) -> Sequence[Any
 
 
 def _is_list(value: object) -> bool:
-    return isinstance(value, list | tuple | range) or getattr(value, "ndim", 0) > 0
+    return isinstance(value, _LISTS) or getattr(value, "ndim", 0) > 0
 
 
 def _is_nested(value: Any) -> bool:

@@ -38,6 +38,8 @@ class Attachments:
     def place(self, batch: Batch, stream: int | None) -> None:
         """Upload what the batch refers to, and write where it lies into the batch's records."""
         self._size, self._copies, self._staged_exports = 0, [], []
+        if not (batch.edits or batch.masks or batch.probabilities or batch.exports):
+            return
         staged = [
             ("edits_at", rows, self._stage(_table(edits, self._vocab)), 0)
             for rows, edits in batch.edits

@@ -103,10 +103,9 @@ def pack(windows: Sequence[Window], vocab: int) -> Batch:
     return batch
 
 
-def repeat(window: Window, vocab: int, count: int) -> Batch:
-    """`count` copies of a one-row window, at the cost of packing one."""
-    one = pack([window], vocab)
-    records = np.frombuffer(bytearray(one.records.data) * count, RECORD)
+def repeat(one: Batch, count: int) -> Batch:
+    """`count` copies of a batch of one row."""
+    records = np.frombuffer(bytearray(one.records.tobytes()) * count, RECORD)
     return Batch(records, [(slice(0, count), edits) for _, edits in one.edits])
 
 

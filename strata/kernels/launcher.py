@@ -46,6 +46,7 @@ class DevicePicker(Picker):
         self._attachments = Attachments(device, self._ballots, vocab)
         device.read(self._host_results, None)  # the zeroes are there before any other stream runs
 
+        self._kernels: dict[str, Sequence[Any]] = {}
         self._copy: tuple[int, Buffer] | None = None
         self._in_use: View | None = None
 
@@ -69,7 +70,11 @@ class DevicePicker(Picker):
             self._device.write(self._records, data, self.stream)
 
     def _run(self, logits: View) -> None:
-        scan, pick = _kernels(self._device, logits.dtype, self.guard, self._shape)
+        if logits.dtype not in self._kernels:
+            self._kernels[logits.dtype] = _compiled(
+                self._device, logits.dtype, self.guard, self._shape
+            )
+        scan, pick = self._kernels[logits.dtype]
         rows, launch = logits.shape[0], self._device.launch
         if not rows:
             return
@@ -107,5 +112,5 @@ class DevicePicker(Picker):
 
 
 @cache
-def _kernels(device: Device, dtype: str, guard: bool, shape: Shape) -> Sequence[Any]:
+def _compiled(device: Device, dtype: str, guard: bool, shape: Shape) -> Sequence[Any]:
     return device.compile(program.source(device.prelude, dtype, guard, shape), program.KERNELS)

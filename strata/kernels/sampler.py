@@ -188,7 +188,9 @@ class Plan:
 
 
 def _picks(picker: Picker) -> Picks:
-    tokens, statuses = picker.results()[: Result.ACCEPTED].tolist()
+    tokens, statuses = picker.results()[: Result.ACCEPTED.value].tolist()
+    if not any(statuses):
+        return Picks(tokens, [Status.OK] * len(tokens))
     return Picks(tokens, [STATUSES[status] for status in statuses])
 
 

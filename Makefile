@@ -1,0 +1,31 @@
+PYTHON ?= python3
+VENV ?= .venv
+PROMPT ?= Explain in two sentences what a GPU is good at.
+BIN := $(VENV)/bin
+
+.PHONY: run test lint matrix
+
+run: $(VENV)/.installed
+	@$(BIN)/strata run "$$PROMPT"
+
+test: $(VENV)/.installed-test
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+
+lint: $(VENV)/.installed-test
+	ci/lint.sh $(BIN)
+
+matrix: $(VENV)/.installed-test
+	ci/matrix.sh
+
+export PROMPT
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -e ".$$(ci/gpu-extra.sh)"
+	@touch $@
+
+$(VENV)/.installed-test: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -e ".[test,lint]"
+	@touch $@
