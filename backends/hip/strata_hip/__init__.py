@@ -1,1 +1,18 @@
-"""The hip backend."""
+"""The backend for AMD GPUs: CuPy's device again, built for ROCm."""
+
+from importlib.resources import files
+
+from strata_cuda.dialect import SHARED_PRELUDE, Dialect
+
+# Coherent memory bypasses the GPU's cache, whatever HIP_HOST_COHERENT says. CuPy has no name for it.
+_PORTABLE, _MAPPED, _COHERENT = 0x1, 0x2, 0x40000000
+
+backend = Dialect(
+    kind="hip",
+    maker="AMD",
+    prelude=SHARED_PRELUDE + (files("strata_hip") / "amd.h").read_text("utf-8"),
+    options=("-ffp-contract=off",),
+    mapped_flags=_PORTABLE | _MAPPED | _COHERENT,
+    capturable=False,
+    install="pip install cupy-rocm-7-0 (it needs ROCm 7, with hipcc on the PATH)",
+)

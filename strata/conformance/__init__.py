@@ -1,0 +1,1 @@
+"""Holds backends against the NumPy reference, on seeded cases."""
