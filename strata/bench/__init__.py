@@ -1,0 +1,1 @@
+"""`strata bench`: measures one machine, and sets the results of several side by side."""

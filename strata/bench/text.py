@@ -1,0 +1,62 @@
+"""Tables for a terminal and as Markdown. A cell's text never acts as markup."""
+
+import re
+from collections.abc import Sequence
+
+import rich.table
+from rich import box
+from rich.console import Console
+from rich.text import Text
+
+from strata.bench.tables import Table
+
+_PIPE_WIDTH = 200
+# A colon or an `@` would let GitHub make a link of plain text.
+_MARKDOWN_SIGNS = re.compile(r"[\\`*_\[\]<>|&~$@]|:(?=//)|(?<=www)\.")
+
+
+def printable(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def print_tables(tables: Sequence[Table]) -> None:
+    console = Console()
+    if not console.is_terminal:
+        console.width = _PIPE_WIDTH
+    for table in tables:
+        console.print(_text(table.title, console), style="bold")
+        console.print(_rich_table(table, console), "")
+
+
+def print_markdown(tables: Sequence[Table]) -> None:
+    text, encoding = "\n\n".join(map(_markdown_table, tables)), Console().encoding
+    print(text.encode(encoding, "xmlcharrefreplace").decode(encoding))
+
+
+def _rich_table(table: Table, console: Console) -> rich.table.Table:
+    shown = rich.table.Table(
+        box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True
+    )
+    for place, name in enumerate(table.header):
+        is_text = place < table.text_columns
+        shown.add_column(
+            _text(name, console), justify="left" if is_text else "right", overflow="fold"
+        )
+    for row in table.rows:
+        shown.add_row(*(_text(cell, console) for cell in row))
+    return shown
+
+
+def _text(text: str, console: Console) -> Text:
+    return Text(printable(text).encode(console.encoding, "replace").decode(console.encoding))
+
+
+def _markdown_table(table: Table) -> str:
+    rule = ["---" if place < table.text_columns else "---:" for place in range(len(table.header))]
+    header, *rows = [[*map(_escaped, row)] for row in (table.header, *table.rows)]
+    lines = [f"| {' | '.join(row)} |" for row in (header, rule, *rows)]
+    return "\n".join([f"**{_escaped(table.title)}**", "", *lines])
+
+
+def _escaped(text: str) -> str:
+    return _MARKDOWN_SIGNS.sub(r"\\\g<0>", printable(text))
