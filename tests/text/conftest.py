@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from strata.models.text import load_tokenizer
 
@@ -18,6 +18,7 @@ def pieces_folder(tmp_path_factory):
     """A SentencePiece-style tokenizer, as Llama 2 has: a space first, BOS, byte fallback."""
     folder = tmp_path_factory.mktemp("pieces")
     specials = ["<unk>", "<s>", "</s>", "<user>", "<assistant>", "<think>", "</think>"]
+    specials += ["<tool_calls>", "<|unflagged|>"]
     merges = [("▁", "a"), ("h", "i"), ("▁", "hi")]
     pieces = [*specials, *(f"<0x{byte:02X}>" for byte in range(256)), "▁", *"ahi{}"]
     pieces += [left + right for left, right in merges]
@@ -27,7 +28,9 @@ def pieces_folder(tmp_path_factory):
     core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     core.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
-    core.add_special_tokens(specials)
+    core.add_special_tokens(specials[:-1])
+    core.add_tokens(specials[-1:])
+    core.normalizer = normalizers.NFC()
     core.save(str(folder / "tokenizer.json"))
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",

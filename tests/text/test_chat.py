@@ -141,6 +141,18 @@ def test_only_the_assistant_may_hold_a_marker_that_is_a_control_token(pieces):
     assert pieces.chat([assistant("a</s>a")]).count(2) == 1
 
 
+def test_a_role_token_is_guarded_though_it_is_not_flagged_special(pieces):
+    (token,) = pieces.encode("<|unflagged|>", add_special_tokens=False)
+    ids = pieces.chat([user("<|unflagged|>")])
+    assert token not in ids
+    assert "<|unflagged|>" in spelled(pieces, ids)
+
+
+def test_a_key_that_shares_a_control_tokens_name_reaches_the_template(pieces_folder):
+    tokenizer = load_tokenizer(pieces_folder, chat_template="\ufeff{{ messages[0].tool_calls[0] }}")
+    assert tokenizer.decode(tokenizer.chat([user("") | {"tool_calls": ["hi"]}])) == "hi"
+
+
 def test_half_a_surrogate_pair_becomes_a_replacement_character(smol):
     assert smol.chat([user("a\ud83d")]) == smol.chat([user("a\ufffd")])
     assert smol.encode("\ud83d\ude00") == smol.encode("😀")

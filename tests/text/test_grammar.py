@@ -83,6 +83,20 @@ def test_a_marker_is_matched_whether_it_is_a_control_token_or_text(compiler, tok
     assert tokenizer.decode(walk(grammar, tokenizer, 0)[0]) == "<think> hi"
 
 
+def test_forced_text_that_the_tokenizer_would_normalise_is_kept(compiler, tokenizer):
+    grammar = compiler.compile('start: "hi e\u0301 a"')
+    assert tokenizer.decode(walk(grammar, tokenizer, 0)[0]) == "hi e\u0301 a"
+
+
+@pytest.mark.parametrize("option", ["lazy", 'suffix="a"'])
+def test_drafts_work_with_rules_that_end_early(compiler, tokenizer, option):
+    lark = f'start: head "!"\nhead[{option}]: /hi hi [hi]/'
+    reply, masks = walk(compiler.compile(lark), tokenizer, 0)
+    grammar = compiler.compile(lark)
+    assert (grammar.masks(reply[:-1]) == masks).all()
+    assert (grammar.masks() == masks[0]).all()
+
+
 def test_a_bad_grammar_or_reply_is_refused_with_its_cause(compiler, tokenizer):
     compiler.check(LARK)
     with pytest.raises(InputError, match="uniqueItems"):

@@ -50,6 +50,9 @@ class ControlEscaper:
 
     def _escape_text(self, text: str, kept: Collection[str]) -> str:
         # Templates that write XML supply the brackets, so `|im_end|` as a name is a spelling too.
+        # A bare word is left alone, because templates look up and compare such names.
+        if text.isidentifier() and not self._control.search(text):
+            return text
         parts, done = [], 0
         for match in self._control.finditer(f"<{text}>"):
             start, end = max(match.start() - 1, 0), min(match.end() - 1, len(text))

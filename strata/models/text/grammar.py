@@ -71,7 +71,10 @@ class GrammarCompiler:
         self._vocab = vocab or tokenizer.size
 
     def compile(self, lark: str, reply: Sequence[int] = ()) -> Grammar:
-        """From llguidance's Lark dialect. `reply` is what a resumed request has sent so far."""
+        """From llguidance's Lark dialect. `reply` is what a resumed request has sent so far.
+
+        Rules with `stop=` or `max_tokens=` cannot be rolled back, and so do not go with drafts.
+        """
         from llguidance import LLMatcher
 
         matcher = LLMatcher(self._tokens, LLMatcher.grammar_from_lark(lark), log_level=0)
@@ -123,7 +126,12 @@ class _TokenSource:
             for skipped in range(3):
                 if b"".join(self.tokens[token] for token in tokens[skipped:]) == fragment:
                     return tokens[skipped:]
-        return []  # a normaliser changed the text; llguidance then forces no one spelling
+        # A normaliser changed the text, so spell it byte by byte.
+        return [self._byte_tokens[byte] for byte in fragment if byte in self._byte_tokens]
+
+    @cached_property
+    def _byte_tokens(self) -> dict[int, int]:
+        return {piece[0]: token for token, piece in enumerate(self.tokens) if len(piece) == 1}
 
 
 def _allows(mask: NDArray[np.int32], token: int) -> bool:

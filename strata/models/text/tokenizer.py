@@ -101,8 +101,7 @@ class Tokenizer:
     def _escaped(self, message: dict[str, Any]) -> dict[str, Any]:
         kept = MARKERS if message["role"] == "assistant" else frozenset()
         escaped: dict[str, Any] = self._escaper.escape(message, kept)
-        # Some templates spell a control token from the role, as in `<{{ role }}>`.
-        return escaped | {"role": message["role"]}
+        return escaped
 
     @cached_property
     def _adds_space(self) -> bool:

@@ -6,6 +6,7 @@ from functools import cached_property
 import tokenizers
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_LOOKS_SPECIAL = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 
 # Byte-level BPE shows a printable byte as itself, and the others as U+0100 onwards.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -22,8 +23,11 @@ class JsonVocabulary:
         self._added = self._backend.get_added_tokens_decoder()
         self._decoder_steps = repr(self._backend.decoder)
         self._spellings: dict[int, bytes] = {}
+        # Some models leave their role tokens unflagged. llama.cpp's converter takes this view too.
         self.controls = {
-            added.content: token for token, added in self._added.items() if added.special
+            added.content: token
+            for token, added in self._added.items()
+            if added.special or _LOOKS_SPECIAL.fullmatch(added.content)
         }
         self.size = max(self._backend.get_vocab().values(), default=-1) + 1
 
@@ -42,6 +46,7 @@ class JsonVocabulary:
     def _plain_backend(self) -> tokenizers.Tokenizer:
         """A copy, because the switch is state that threads would share."""
         backend = tokenizers.Tokenizer.from_str(self._backend.to_str())
+        backend.add_special_tokens(list(self.controls))
         backend.encode_special_tokens = True
         return backend
 
