@@ -7,16 +7,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+_TYPICAL_ROWS = 256  # only steers MKL's blocking; this one measured best from 1 row to 256
+
 
 class Linear:
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
-        self._bias = bias
-        # BLAS repacks the weights on every call with several rows, so that 4 rows cost twice as
-        # much as one. oneDNN's blocked layout is packed once.
-        self._packed = _can_pack(weight)
-        self._weight = (
-            torch.ops.mkldnn._reorder_linear_weight(weight, 4) if self._packed else weight
-        )
+        self._weight, self._bias, self._packed = weight, bias, None
+        # Given several rows, BLAS repacks the weights on every call, and 4 rows cost twice as
+        # much as one. So they are packed once, and only their shape is kept beside that.
+        if weight.is_cpu and weight.dtype == torch.float32 and _can_pack():
+            self._packed = torch.ops.mkl._mkl_reorder_linear_weight(weight, _TYPICAL_ROWS)
+            self._weight = weight.new_zeros(()).expand(weight.shape)
 
     @classmethod
     def of(cls, *parts: nn.Linear, order: Tensor | None = None) -> Self:
@@ -26,21 +27,16 @@ class Linear:
         return cls(weight, _joined([part.bias for part in parts], order) if biased else None)
 
     def __call__(self, rows: Tensor) -> Tensor:
-        if not self._packed:
+        if self._packed is None:
             return functional.linear(rows, self._weight, self._bias)
-        product: Tensor = torch.ops.mkldnn._linear_pointwise(
-            rows, self._weight, self._bias, "none", [], ""
+        product: Tensor = torch.ops.mkl._mkl_linear.default(
+            rows, self._packed, self._weight, self._bias, rows.shape[0]
         )
         return product
 
 
-def _can_pack(weight: Tensor) -> bool:
-    return (
-        weight.is_cpu
-        and weight.dtype == torch.float32
-        and torch.backends.mkldnn.is_available()
-        and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
-    )
+def _can_pack() -> bool:
+    return torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkl, "_mkl_linear")
 
 
 def _joined(parts: Sequence[Tensor], order: Tensor | None) -> Tensor:
