@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, Self
 
 from strata.errors import InputError
@@ -41,10 +41,12 @@ class Markers:
                 end_tokens=tuple(sorted(tokenizer.stop_tokens)),
             )
         if not hasattr(tokenizer, "eos_token_id"):
-            raise InputError(f"expected a transformers tokenizer, not {type(tokenizer).__name__}")
-        size, end = len(tokenizer), tokenizer.eos_token_id
+            raise InputError(
+                f"expected a tokenizer of transformers, not {type(tokenizer).__name__}"
+            )
+        end = tokenizer.eos_token_id
         return cls(
-            spell=cache(lambda token: tokenizer.decode([token]) if token < size else ""),
+            spell=cache(_speller(tokenizer, encode("a"))),
             encode=encode,
             end_tokens=() if end is None else (end,),
         )
@@ -68,6 +70,13 @@ class MarkerReader:
         if found:
             self._tail = text[found[-1].end() :][-_MARKER_PREFIX:]
         return [match[0] for match in found]
+
+
+def _speller(tokenizer: Any, lead: Sequence[int]) -> Callable[[int], str]:
+    """SentencePiece drops the leading space of a token that is decoded alone, hence `lead`."""
+    decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+    size, skipped = len(tokenizer), len(decode(list(lead)))
+    return lambda token: decode([*lead, token])[skipped:] if token < size else ""
 
 
 def token_ids(name: str, ids: Iterable[int]) -> tuple[int, ...]:

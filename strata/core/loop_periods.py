@@ -2,28 +2,29 @@
 
 from heapq import heapreplace
 
-GRAM = 8
-_ID_BITS = 32
-_GRAM_MASK = (1 << GRAM * _ID_BITS) - 1
+ID_BITS = 32
 
 
 class CopyTable:
-    """Maps each 8-gram to the token that followed it last."""
+    """Maps each n-gram to the token that followed it last."""
 
-    def __init__(self) -> None:
+    def __init__(self, size: int = 8) -> None:
         self.next: int | None = None
         """The token that would continue a copy."""
         self.copied = 0
         """No longer stretch at the end has been seen before."""
+        self.gram = 0
+        """The last n ids, packed into one number."""
+        self._size = size
+        self._mask = (1 << size * ID_BITS) - 1
         self._followers: dict[int, int] = {}
-        self._gram = 0
 
     def push(self, token: int) -> None:
-        self._followers[self._gram] = token
+        self._followers[self.gram] = token
         # Ids count from 1 here, so that the short grams of a reply's start match nothing.
-        self._gram = (self._gram << _ID_BITS | token + 1) & _GRAM_MASK
-        self.next = self._followers.get(self._gram)
-        self.copied = GRAM - 1 if self.next is None else self.copied + 1
+        self.gram = (self.gram << ID_BITS | token + 1) & self._mask
+        self.next = self._followers.get(self.gram)
+        self.copied = self._size - 1 if self.next is None else self.copied + 1
 
 
 class Periods:
@@ -49,7 +50,7 @@ class Periods:
 
     def _wake(self) -> int:
         if not self._asleep:
-            self._asleep = [(p + self._needed(p), p) for p in range(1, self._longest + 1)]
+            self._asleep = [(p + self.needed(p), p) for p in range(1, self._longest + 1)]
         length = len(self._tokens)
         while self._asleep[0][0] <= length:
             period = self._asleep[0][1]
@@ -58,12 +59,12 @@ class Periods:
             heapreplace(self._asleep, (length + missing, period))
         return 0
 
-    def _needed(self, period: int) -> int:
+    def needed(self, period: int) -> int:
         return max(2 * period, self._min_run)
 
     def _missing(self, period: int) -> int:
         """How many tokens the period's run lacks."""
-        tokens, needed = self._tokens, self._needed(period)
+        tokens, needed = self._tokens, self.needed(period)
         for back in range(1, needed + 1):
             if tokens[-back] != tokens[-back - period]:
                 return needed - back + 1

@@ -1,0 +1,64 @@
+"""Turns tokens into symbols under which a counted loop ("71. Luna", "72. Luna") is exact."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+from strata.core.loop_markers import MAX_ID
+
+COUNTER = MAX_ID + 1
+_NUMBER_IDS = MAX_ID - 1
+_MOST_DIGITS = 12
+_NESTED_COUNTERS = 8
+
+
+class Symbol(NamedTuple):
+    id: int
+    """A token's id, `COUNTER`, or an id above that for any other number."""
+    is_word: bool = False
+
+
+class Symbols:
+    """A number is one symbol, however many tokens spell it.
+
+    One that follows a word or opens a line, and counts on from an earlier one, is `COUNTER`. All
+    others keep their values: they tell the rows of a table, a log or a JSON file apart.
+    """
+
+    def __init__(self, spell: Callable[[int], str]) -> None:
+        self._spell = spell
+        self._digits = ""
+        self._may_count = True
+        self._counters: deque[int] = deque(maxlen=_NESTED_COUNTERS)
+
+    def push(self, token: int) -> list[Symbol]:
+        """The symbols that this token completes."""
+        piece = self._spell(token)
+        is_number = piece.removeprefix(" ").isdecimal() and len(piece) <= _MOST_DIGITS
+        goes_on = is_number and piece[0] != " " and len(self._digits) < _MOST_DIGITS
+        symbols = [self._number()] if self._digits and not goes_on else []
+        if is_number:
+            self._digits += piece
+        else:
+            is_word = _is_word(piece)
+            if is_word or "\n" in piece:
+                self._may_count = True
+            elif '"' in piece:
+                self._may_count = False
+            symbols.append(Symbol(token, is_word))
+        return symbols
+
+    def _number(self) -> Symbol:
+        value, self._digits = int(self._digits), ""
+        counts = self._may_count and value - 1 in self._counters
+        if counts:
+            self._counters.remove(value - 1)
+        if self._may_count:
+            self._counters.append(value)
+        self._may_count = False
+        return Symbol(COUNTER if counts else COUNTER + 1 + value % _NUMBER_IDS)
+
+
+def _is_word(piece: str) -> bool:
+    """Whether it starts a word of prose. Scripts beyond ASCII may do so without a space."""
+    return piece.removeprefix(" ").isalpha() and (piece[0] == " " or not piece.isascii())

@@ -1,0 +1,1 @@
+"""Finds the loops in saved transcripts: the work behind `strata replay`."""

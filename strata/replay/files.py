@@ -1,0 +1,69 @@
+"""Reads a file as text, however it was saved: gzip, any Unicode encoding, any line ends."""
+
+import gzip
+import io
+import re
+import sys
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from strata.errors import InputError
+
+CHUNK = 1 << 16
+
+_GZIP = b"\x1f\x8b"
+# By the byte-order mark or, without one, by where the zeros of the first characters lie.
+_ENCODINGS = {
+    rb"\xff\xfe\0\0|\0\0\xfe\xff": "utf-32",
+    rb"\xff\xfe|\xfe\xff": "utf-16",
+    rb"[^\0]\0\0\0": "utf-32-le",
+    rb"\0\0\0[^\0]": "utf-32-be",
+    rb"[^\0]\0": "utf-16-le",
+    rb"\0[^\0]": "utf-16-be",
+}
+# Text that is not UTF-8 most often comes from Windows.
+_STRAY_BYTE = re.compile("[\udc80-\udcff]")
+
+
+class UnreadableError(InputError):
+    def __init__(self, line: int | None, why: str) -> None:
+        super().__init__(why)
+        self.line = line
+        """None if the fault is the whole file's."""
+
+
+def read_chunks(name: str) -> Iterator[str]:
+    """The text, with every line end as one newline. A chunk ends at a line's end, if not sooner."""
+    line = 1
+    try:
+        with ExitStack() as stack:
+            text = _open(name, stack)
+            while chunk := text.readline(CHUNK):
+                if "\0" in chunk:
+                    raise UnreadableError(line, "this is not text: it holds a zero byte")
+                # Files joined by `cat` bring their byte-order marks along.
+                yield _STRAY_BYTE.sub(_as_windows, chunk.removeprefix("\ufeff"))
+                line += chunk.endswith("\n")
+    except UnicodeError as error:
+        why = f"from about here on, the text is not valid {text.encoding.upper()}"
+        raise UnreadableError(line, why) from error
+    except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+        raise UnreadableError(line, f"the gzip data is damaged: {error}") from error
+    except OSError as error:
+        raise UnreadableError(None, error.strerror or str(error)) from error
+
+
+def _open(name: str, stack: ExitStack) -> io.TextIOWrapper:
+    source: Any = sys.stdin.buffer if name == "-" else stack.enter_context(Path(name).open("rb"))
+    if source.peek(2).startswith(_GZIP):
+        source = stack.enter_context(gzip.open(source))
+    head = source.peek(4)
+    encoding = next((known for mark, known in _ENCODINGS.items() if re.match(mark, head)), "utf-8")
+    return io.TextIOWrapper(source, encoding, errors="surrogateescape")
+
+
+def _as_windows(stray: re.Match[str]) -> str:
+    return stray[0].encode(errors="surrogateescape").decode("cp1252", errors="replace")
