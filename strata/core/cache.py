@@ -4,7 +4,6 @@ The longest exact prefix wins, whether it lies in an idle slot, a running one or
 """
 
 from collections.abc import Callable, Container, Iterable, Sequence
-from typing import TypeVar
 
 from strata.core.slots import Move, Restore, Save, Saved, Slot, Truncate, Wipe, shared_length
 
@@ -14,8 +13,6 @@ MAX_SAVED = 256  # bounds a look-up, however small the snapshots are
 PROMPT_TAIL = 8
 
 _COPIES_PER_READ = 16  # copying this many tokens' state is taken to cost less than reading one
-
-_Source = TypeVar("_Source", bound=Slot | Saved)
 
 
 class PromptCache:
@@ -115,7 +112,7 @@ class PromptCache:
         """A running slot can lend its prefix only by way of a snapshot."""
         running = [slot for slot in self.slots if slot.busy and not slot.tainted]
         lender, length = self._longest(running, tokens)
-        if lender is not None:
+        if isinstance(lender, Slot):
             gain = length - self._longest([*self.idle, *self.saved], tokens)[1]
             if gain >= max(PROMPT_TAIL, len(lender.tokens) / _COPIES_PER_READ):
                 self.save(lender)
@@ -123,7 +120,7 @@ class PromptCache:
     def _choose_slot(self, tokens: Sequence[int]) -> Slot:
         spare = next((slot for slot in self.idle if not slot.tokens), self.idle[0])
         best, length = self._longest(self.idle, tokens)
-        if best is None or length < self._longest(self.saved, tokens)[1]:
+        if not isinstance(best, Slot) or length < self._longest(self.saved, tokens)[1]:
             return spare
         if not self._would_lose(best, tokens):
             return best
@@ -150,8 +147,8 @@ class PromptCache:
         self.save(slot)
 
     def _longest(
-        self, sources: Iterable[_Source], tokens: Sequence[int]
-    ) -> tuple[_Source | None, int]:
+        self, sources: Iterable[Slot | Saved], tokens: Sequence[int]
+    ) -> tuple[Slot | Saved | None, int]:
         """The first of the sources that offer most of `tokens`, and how much."""
         best, most = None, 0
         for source in sources:

@@ -1,4 +1,4 @@
-"""The decode loop: plan a pass, run it, commit it. It carries out what the state machine decides."""
+"""The decode loop: plan a pass, run it, commit it. The state machine makes every decision."""
 
 import logging
 from collections.abc import Hashable

@@ -67,8 +67,8 @@ class ModelDrafter:
         self._probabilities: dict[int, Array] = {}
 
     def draft(self, parts: list[Part], rows: Mapping[Hashable, Rows]) -> list[Part]:
-        """Fill the parts that have room and no guess yet. Returns those that are to run now."""
-        unfilled = (part for part in parts if part.room and not part.guessed)
+        """Draft for the parts that suffix drafts do not fill. Returns those that are to run now."""
+        unfilled = (part for part in parts if len(part.guessed) < part.room)
         tracks = {part: self._track(part, rows[part.job.key]) for part in unfilled}
         try:
             self._fill(tracks)
@@ -114,16 +114,22 @@ class ModelDrafter:
         while short := [track for track in tracks.values() if 0 < len(track.line) < track.wanted]:
             self._lengthen(short)
         for part, track in tracks.items():
-            assumed = len(part.assumed)
-            if track.line[:assumed] == list(part.assumed):
-                part.guessed = track.line[assumed : track.wanted]
-            if self._export and part.guessed:
-                part.probabilities = self._probabilities[track.slot][: len(part.guessed)]
+            self._hand_over(track, part)
+
+    def _hand_over(self, track: _Track, part: Part) -> None:
+        assumed = len(part.assumed)
+        guessed = track.line[assumed : track.wanted]
+        if guessed and track.line[:assumed] == list(part.assumed):
+            part.guessed = guessed
+            if self._export:
+                part.probabilities = self._probabilities[track.slot][: len(guessed)]
 
     def _read(self, tracks: list[_Track]) -> None:
         """Read committed tokens, a chunk in all. Whoever gets to their end has a first draft."""
         if not tracks:
             return
+        for track in tracks:
+            track.line = []  # one may be left from before a wipe
         share = max(self._chunk // len(tracks), 2 * MAX_WINDOW_ROWS)
         unread = [track.job.tokens[len(track.held) : len(track.held) + share] for track in tracks]
         feeds = [Feed(track.slot, new, 1) for track, new in zip(tracks, unread, strict=True)]

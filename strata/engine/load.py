@@ -17,8 +17,8 @@ from strata.models.load import load_model
 from strata.models.protocol import Model
 from strata.models.text import Tokenizer, load_tokenizer
 
-# A CPU leaves its matrix-vector path at the second row; a GPU hardly notices a few more.
-_CPU_ROWS, _GPU_ROWS = DraftCost(any=0.25, each=0.1), DraftCost(any=0.03, each=0.02)
+# Decoding is bound by reading the weights, which a window's rows share; on a GPU, more so.
+_CPU_ROWS, _GPU_ROWS = DraftCost(any=0.1, each=0.07), DraftCost(any=0.03, each=0.02)
 _CPU_CHUNK, _GPU_CHUNK = 256, 512
 
 
@@ -100,8 +100,8 @@ def _load_draft_model(options: EngineOptions, model: Model) -> Model | None:
     if options.draft_model is None:
         return None
     device = model.device if options.model.layer_split else options.model.device
-    changes = {"model": options.draft_model, "device": device, "context": model.context}
-    return load_model(replace(options.model, layer_split=None, **changes))
+    beside = replace(options.model, device=device, layer_split=None, context=model.context)
+    return load_model(replace(beside, model=options.draft_model))
 
 
 def _drafter(

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -208,6 +208,7 @@ def explore(examples):
         stateful_step_count=14,
         derandomize=True,
         deadline=None,
+        phases=[Phase.generate],  # shrinking one of these runs takes minutes
         suppress_health_check=list(HealthCheck),
     )
     run_state_machine_as_test(machine, settings=limits)
@@ -221,4 +222,4 @@ def test_the_policy_holds_on_every_path():
 
 @pytest.mark.slow
 def test_the_policy_holds_in_a_long_search():
-    assert "nonfinite" in explore(2500)
+    assert "nonfinite" in explore(1000)

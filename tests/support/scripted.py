@@ -211,10 +211,12 @@ def scripted_engine(
     if options.get("pipeline_windows"):
         given["layer_split"] = "cpu,cpu"
     options = EngineOptions.resolve(**given | options)
-    shape = dict(slots=options.model.slots, context=options.model.context or 4096, rewinds=rewinds)
+    shape = {"slots": options.model.slots, "context": options.model.context or 4096}
     stages = 2 if options.model.layer_split else 1
-    model = ScriptedModel(script, stages=stages, token_bytes=token_bytes, weights=100, **shape)
-    draft_model = draft and ScriptedModel(draft, **shape)
+    model = ScriptedModel(
+        script, stages=stages, token_bytes=token_bytes, weights=100, rewinds=rewinds, **shape
+    )
+    draft_model = draft and ScriptedModel(draft, rewinds=rewinds, **shape)
     return build_engine(options, model, scripted_tokenizer(template), draft_model, chunk=chunk)
 
 

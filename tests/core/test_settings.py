@@ -1,0 +1,58 @@
+import pytest
+
+from strata import InputError
+from strata.engine.options import EngineOptions
+from strata.settings import Settings
+
+
+@pytest.mark.parametrize(
+    ("on", "off"), [("1", "0"), ("TRUE", "False"), ("On", "oFF"), ("yes", "NO")]
+)
+def test_switches_take_each_spelling(on, off, monkeypatch):
+    monkeypatch.setenv("STRATA_NAN_RESUME", on)
+    monkeypatch.setenv("STRATA_NAN_GUARD", off)
+    monkeypatch.setenv("STRATA_LOOP_BREAK", on)
+    assert Settings.resolve() == Settings(nan_resume=True, nan_guard=False, loop_break="on")
+
+
+def test_a_keyword_wins_over_its_variable(monkeypatch):
+    monkeypatch.setenv("STRATA_SPEC", "8")
+    monkeypatch.setenv("STRATA_NAN_INJECT", "1, 60")
+    assert Settings.resolve() == Settings(spec=8, nan_inject=frozenset({1, 60}))
+    assert Settings.resolve(spec=1, nan_inject="none") == Settings(spec=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("NAN_GUARD", "maybe"),
+        ("NAN_INJECT", "0"),
+        ("NAN_INJECT", "1,x"),
+        ("LOOP_BREAK", "2"),
+        ("LOOP_BREAK_BIAS", "nan"),
+        ("LOOP_BREAK_MIN", "1.5"),
+        ("REPEAT_STOP_TOKENS", "-1"),
+        ("SPEC", "9"),
+    ],
+)
+def test_a_bad_value_names_its_setting(name, value, monkeypatch):
+    monkeypatch.setenv(f"STRATA_{name}", value)
+    with pytest.raises(InputError, match=f"STRATA_{name}"):
+        Settings.resolve()
+
+
+@pytest.mark.parametrize(
+    ("keywords", "named"),
+    [
+        ({"slot": 2}, "unknown option slot"),
+        ({"slots": 0}, "slots"),
+        ({"capture": "no"}, "capture"),
+        ({"conversation_cache_mib": -1}, "conversation_cache_mib"),
+        ({"verify": "greedy"}, "match or probability"),
+        ({"verify": "probability"}, "--draft-model"),
+        ({"pipeline_windows": True}, "--layer-split"),
+    ],
+)
+def test_a_bad_option_is_named(keywords, named):
+    with pytest.raises(InputError, match=named):
+        EngineOptions.resolve(**keywords)
