@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import dataclass, replace
+from functools import cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -80,7 +81,7 @@ def to_host(logits: Array) -> NDArray[np.float32]:
 
 
 def producer_stream(array: Array) -> int:
-    """The CUDA or HIP stream on which the array's library is now queueing work. 0 is the default."""
+    """The CUDA or HIP stream on which the array's library now queues work. 0 is the default."""
     if _is_tensor(array) and array.is_cuda:
         return int(sys.modules["torch"].cuda.current_stream(array.get_device()).cuda_stream)
     if (cupy := sys.modules.get("cupy")) and isinstance(array, cupy.ndarray):
@@ -110,7 +111,12 @@ def _from_numpy(array: NDArray[Any]) -> View:
     if not (array.dtype.isnative and array.flags.aligned):
         array = array.astype(array.dtype.newbyteorder("="))
     strides = tuple(stride // max(array.itemsize, 1) for stride in array.strides)
-    return View(array.ctypes.data, array.shape, strides, array.dtype.name, HOST, array)
+    return View(array.ctypes.data, array.shape, strides, _type_name(array.dtype), HOST, array)
+
+
+@cache
+def _type_name(dtype: np.dtype[Any]) -> str:
+    return dtype.name  # NumPy works it out anew each time, slowly
 
 
 def _from_torch(tensor: Any) -> View:

@@ -24,7 +24,7 @@ class Buffer(Protocol):
 
 
 class Device(Protocol):
-    """A `stream` is the vendor's own handle, or None or 0 for the default. Work on one runs in order."""
+    """A `stream` is the vendor's handle; None or 0 is the default. Work on one runs in order."""
 
     name: str
     """The device as its driver names it."""

@@ -59,10 +59,14 @@ def export_to_host(array: Any) -> object:
         ) from error
 
 
+def tensor_in(capsule: object) -> _Tensor:
+    name = _capsule_name(capsule)
+    return _Tensor.from_address(_capsule_pointer(capsule, name) + _TENSOR_OFFSETS[name])
+
+
 def describe(capsule: object) -> tuple[int, tuple[int, ...], tuple[int, ...], str, str]:
     """Address, shape, strides, element type and device."""
-    name = _capsule_name(capsule)
-    tensor = _Tensor.from_address(_capsule_pointer(capsule, name) + _TENSOR_OFFSETS[name])
+    tensor = tensor_in(capsule)
     shape = tuple(tensor.shape[: tensor.ndim])
     if tensor.strides:
         strides = tuple(tensor.strides[: tensor.ndim])

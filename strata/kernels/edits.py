@@ -33,7 +33,7 @@ def edits_of(sampling: Sampling, history: History | None, vocab: int) -> Edits |
     biased = _biased(sampling, vocab) if sampling.logit_bias else None
     if history is None or not len(history.ids) or not has_penalties(sampling):
         return biased
-    words = history.reply_counts.astype(np.uint32) | SEEN
+    words = (history.reply_counts | SEEN).astype(np.uint32)
     seen = Edits(history.ids, np.zeros(len(words), np.float32), words)
     return seen if biased is None else _merged(seen, biased)
 

@@ -112,5 +112,7 @@ class DevicePicker(Picker):
 
 
 @cache
-def _compiled(device: Device, dtype: str, guard: bool, shape: Shape) -> Sequence[Any]:
-    return device.compile(program.source(device.prelude, dtype, guard, shape), program.KERNELS)
+def _compiled(device: Any, dtype: str, guard: bool, shape: Shape) -> Sequence[Any]:
+    return list(
+        device.compile(program.source(device.prelude, dtype, guard, shape), program.KERNELS)
+    )

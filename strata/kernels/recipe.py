@@ -54,7 +54,8 @@ def rank(values: F32, ids: NDArray[np.integer[Any]]) -> U64:
     bits = values.view(np.uint32)
     bits = bits * (bits & EXPONENT_BITS != 0)
     keys = bits ^ ((bits.view(np.int32) >> 31).view(np.uint32) | SIGN_BIT)
-    return keys.astype(np.uint64) << 32 | (LAST_ID - ids).astype(np.uint64)
+    ranks: U64 = keys.astype(np.uint64) << 32 | (LAST_ID - ids).astype(np.uint64)
+    return ranks
 
 
 def value_of(ranks: U64) -> F32:
@@ -105,4 +106,5 @@ def multiply_high(a: U64, b: U64) -> U64:
     a_low, a_high, b_low, b_high = a & 0xFFFFFFFF, a >> 32, b & 0xFFFFFFFF, b >> 32
     middle = a_high * b_low + (a_low * b_low >> 32)
     other_middle = a_low * b_high + (middle & 0xFFFFFFFF)
-    return a_high * b_high + (middle >> 32) + (other_middle >> 32)
+    high: U64 = a_high * b_high + (middle >> 32) + (other_middle >> 32)
+    return high

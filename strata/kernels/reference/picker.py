@@ -15,6 +15,7 @@ from strata.kernels.reference.rows import Rows, flagged
 from strata.kernels.window import Status
 
 _BLOCK_LOGITS = 1 << 19  # temporaries of this size stay in the processor's cache
+_PLAIN_GREEDY = Flag.ACTIVE | Flag.GREEDY
 
 
 class NumpyPicker(Picker):
@@ -38,17 +39,21 @@ class NumpyPicker(Picker):
 
     def _run(self, logits: View) -> None:
         bits, records = self._copied_to_host(logits, HOST), self.batch.records
-        self._results[Result.TOKEN] = NO_TOKEN
-        step = max(_BLOCK_LOGITS // self.vocab, 1)
-        with np.errstate(over="ignore", under="ignore", invalid="ignore"):
-            for first in range(0, len(records), step):
-                block = slice(first, min(first + step, len(records)))
-                self._pick_block(block, widen(bits[block]))
-        count = len(records)
+        count, step = len(records), max(_BLOCK_LOGITS // self.vocab, 1)
+        for first in range(0, count, step):
+            block = slice(first, min(first + step, count))
+            raw = widen(bits[block])
+            if (tokens := _plain_argmax(records[block], raw)) is None:
+                self._pick_block(block, raw)
+            else:
+                self._results[Result.TOKEN, block] = tokens
+                self._results[Result.STATUS, block] = Status.OK.value
         self._results[Result.ACCEPTED, :count] = _accepted(records, self._results[:, :count])
 
+    @np.errstate(over="ignore", under="ignore", invalid="ignore")
     def _pick_block(self, block: slice, raw: recipe.F32) -> None:
         records = self.batch.records[block]
+        self._results[Result.TOKEN, block] = NO_TOKEN
         values, nonfinite = adjust.checked(raw, records, self.guard)
         for row in flagged(records, Flag.MASK).nonzero()[0]:
             adjust.apply_mask(values[row, : self.vocab], self._masks[block.start + row])
@@ -80,6 +85,16 @@ class NumpyPicker(Picker):
         return tokens
 
 
+def _plain_argmax(records: Records, raw: recipe.F32) -> list[int] | None:
+    """The commonest block, greedy with nothing to adjust or to flag, needs no copy and no ranks."""
+    if set(records["flags"].tolist()) != {_PLAIN_GREEDY}:
+        return None
+    tokens: list[int] = raw.argmax(axis=1).tolist()  # a NaN counts as the largest
+    tops = [abs(raw.item(row, token)) for row, token in enumerate(tokens)]
+    is_plain = all(recipe.TINY < top <= recipe.HUGE for top in tops) and raw.min() >= -recipe.HUGE
+    return tokens if is_plain else None
+
+
 def _groups(rows: Rows) -> Iterator[Rows]:
     """Rows that take the same steps, and so can take them together."""
     steps = rows.records["flags"] & (Flag.GREEDY | Flag.RANKED | Flag.JUDGE | Flag.EXPORT)
@@ -88,17 +103,17 @@ def _groups(rows: Rows) -> Iterator[Rows]:
         yield rows.only(kinds == kind)
 
 
-def _accepted(records: Records, results: Results) -> NDArray[np.int64]:
+def _accepted(records: Records, results: Results) -> list[int]:
     """For each row, the count of its window."""
-    if not len(records):
-        return np.zeros(0, np.int64)
-    index, sizes = records["index"].astype(np.int64), records["window_rows"]
-    drafts = records["drafts"][np.arange(len(records)), index % records["drafts"].shape[1]]
-    holds = (results[Result.TOKEN] == drafts) & (index + 1 < sizes)
-    ends = np.where(holds, sizes, index)
-    ends[results[Result.STATUS] == Status.NONFINITE] = -1
-    firsts = (index == 0).nonzero()[0]
-    return np.minimum.reduceat(ends, firsts).repeat(sizes[firsts])
+    tokens, statuses, _ = results.tolist()
+    sizes, drafts = records["window_rows"].tolist(), records["drafts"]
+    counts: list[int] = []
+    while (first := len(counts)) < len(sizes):
+        size, count = sizes[first], 0
+        while count + 1 < size and tokens[first + count] == drafts.item(first, count):
+            count += 1
+        counts += [-1 if Status.NONFINITE in statuses[first : first + size] else count] * size
+    return counts
 
 
 def _by_row(arrays: list[tuple[slice, NDArray[Any]]]) -> dict[int, NDArray[Any]]:

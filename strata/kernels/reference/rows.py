@@ -44,9 +44,11 @@ class Rows:
 
     def min_p_floor(self) -> U64:
         """The lowest rank that min-p keeps."""
+        if not (wanted := flagged(self.records, Flag.MIN_P)).any():
+            return np.full_like(self.best, recipe.LOWEST_RANK)
         lowest = recipe.value_of(self.best) + self.records["min_p_margin"]
         floor = recipe.rank(lowest, np.array(recipe.LAST_ID))
-        return np.maximum(floor * flagged(self.records, Flag.MIN_P), recipe.LOWEST_RANK)
+        return np.maximum(floor * wanted, recipe.LOWEST_RANK)
 
 
 def padded_width(vocab: int) -> int:
@@ -58,7 +60,7 @@ def in_chunks(padded: NDArray[np.generic]) -> NDArray:  # type: ignore[type-arg]
 
 
 def flagged(records: Records, flags: int) -> NDArray[np.bool_]:
-    result: NDArray[np.bool_] = records["flags"] & flags != 0
+    result: NDArray[np.bool_] = records["flags"] & int(flags) != 0
     return result
 
 
