@@ -23,7 +23,9 @@ class PromptCache:
         self.idle = list(self.slots)  # least recently used first, as is `saved`
         self.saved: list[Saved] = []
         self.moves: list[Move] = []
+        self.log: list[str] = []
         self._budget = budget
+        self._has_overflowed = False
         self._state_bytes = state_bytes
         self._rewinds = rewinds
 
@@ -55,7 +57,7 @@ class PromptCache:
     def save(self, slot: Slot) -> None:
         """Snapshot a slot, if it may be and fits. The least recently used ones make room."""
         nbytes = self._state_bytes(len(slot.tokens))
-        if slot.tainted or nbytes > self._budget:
+        if slot.tainted or not self._admits(nbytes):
             return
         if holder := next((old for old in self.saved if self._covers(old, slot)), None):
             self._touch(holder)
@@ -162,6 +164,15 @@ class PromptCache:
         if not self._rewinds:
             return larger.tokens == smaller.tokens
         return shared_length(larger.tokens, smaller.tokens) == len(smaller.tokens)
+
+    def _admits(self, nbytes: int) -> bool:
+        if 0 < self._budget < nbytes and not self._has_overflowed:
+            self._has_overflowed = True
+            self.log.append(
+                f"a conversation of {-(-nbytes // 2**20)} MiB is too large to be cached in host "
+                "memory; raise --conversation-cache-mib"
+            )
+        return nbytes <= self._budget
 
     def _touch(self, saved: Saved) -> None:
         self.saved.remove(saved)

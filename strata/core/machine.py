@@ -28,7 +28,7 @@ class Machine:
         self.waiting: dict[Hashable, Request] = {}
         self.running: dict[Hashable, Job] = {}
         self.events: list[tuple[Hashable, Event]] = []
-        self.log: list[str] = []
+        self.log = cache.log
         self.fires = 0
         self._checked_windows = 0
 

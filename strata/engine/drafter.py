@@ -73,8 +73,8 @@ class ModelDrafter:
         try:
             self._fill(tracks)
         except OutOfMemoryError:
-            self.wipe()
-            return parts
+            for track in tracks.values():
+                self._drop(track)
         # Under the probability rule drafts shape the reply, which must not depend on whether the
         # drafter had the prompt cached. So a request waits until the drafter has read it.
         waiting = [part for part, track in tracks.items() if self._export and track.unread]

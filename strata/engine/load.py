@@ -11,7 +11,7 @@ from strata.core.payoff import DraftCost
 from strata.engine.decode import Engine
 from strata.engine.drafter import ModelDrafter
 from strata.engine.options import EngineOptions
-from strata.errors import InputError
+from strata.errors import InputError, StrataError
 from strata.kernels.backends import AUTO, REFERENCE, Backend, load_vendor, open_backend
 from strata.models.load import load_model
 from strata.models.protocol import Model
@@ -101,7 +101,10 @@ def _load_draft_model(options: EngineOptions, model: Model) -> Model | None:
         return None
     device = model.device if options.model.layer_split else options.model.device
     beside = replace(options.model, device=device, layer_split=None, context=model.context)
-    return load_model(replace(beside, model=options.draft_model))
+    try:
+        return load_model(replace(beside, model=options.draft_model))
+    except StrataError as error:
+        raise type(error)(f"the draft model: {error}") from error
 
 
 def _drafter(

@@ -98,3 +98,11 @@ def test_requests_that_come_together_read_their_shared_prompt_once():
     assert all(result.reused >= len(SYSTEM) - 8 for result in results[1:])
     assert tokens_read(run) < 2 * len(SYSTEM) + 4 * 12
     assert max(map(len, run.model.passes)) == 4
+
+
+def test_a_conversation_too_large_to_park_is_reported_once(caplog):
+    run = driver(cached_tokens=16)
+    for first in (20, 21, 22):
+        run.run([first] * 40, 1)
+    [notice] = caplog.messages
+    assert "3 MiB" in notice and "--conversation-cache-mib" in notice
