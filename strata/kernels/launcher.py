@@ -1,6 +1,7 @@
 """Runs the kernel source on any device."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache, cached_property
 from typing import Any
 
@@ -46,7 +47,7 @@ class DevicePicker(Picker):
         self._attachments = Attachments(device, self._ballots, vocab)
         device.read(self._host_results, None)  # the zeroes are there before any other stream runs
 
-        self._kernels: dict[str, Sequence[Any]] = {}
+        self._kernels: dict[tuple[str, bool], Sequence[Any]] = {}
         self._copy: tuple[int, Buffer] | None = None
         self._in_use: View | None = None
 
@@ -70,15 +71,12 @@ class DevicePicker(Picker):
             self._device.write(self._records, data, self.stream)
 
     def _run(self, logits: View) -> None:
-        if logits.dtype not in self._kernels:
-            self._kernels[logits.dtype] = _compiled(
-                self._device, logits.dtype, self.guard, self._shape
-            )
-        scan, pick = self._kernels[logits.dtype]
         rows, launch = logits.shape[0], self._device.launch
         if not rows:
             return
-        inputs = (*self._reach(logits), self.vocab, self._records, self._attachments.base)
+        buffer, logits = self._reach(logits)
+        scan, pick = self._kernels_for(logits)
+        inputs = (buffer, *logits.strides, self.vocab, self._records, self._attachments.base)
         outputs = (self._masses, self._ballots, self._results, self._host_results, self.max_rows)
         for first in range(0, rows, _MAX_GRID_ROWS):
             height, shared = min(rows - first, _MAX_GRID_ROWS), (first, *inputs, self._summaries)
@@ -91,11 +89,17 @@ class DevicePicker(Picker):
         self._in_use = None
         return data.view(np.int32).reshape(len(Result), self.max_rows)
 
-    def _reach(self, logits: View) -> tuple[Buffer, int, int]:
-        """The logits where the kernels can read them, and their strides."""
+    def _kernels_for(self, logits: View) -> Sequence[Any]:
+        dtype, dense = build = logits.dtype, self._shape.is_dense(logits)
+        if build not in self._kernels:
+            self._kernels[build] = _compiled(self._device, dtype, self.guard, self._shape, dense)
+        return self._kernels[build]
+
+    def _reach(self, logits: View) -> tuple[Buffer, View]:
+        """The logits where the kernels can read them, and how they lie there."""
         if (borrowed := self._device.borrow(logits)) is not None:
             self._in_use = logits  # the caller may drop its reference before the kernels run
-            return borrowed, logits.strides[0], logits.strides[1]
+            return borrowed, logits
         self.capturable = False  # a replay would not repeat the copy
         bits = self._copied_to_host(logits, self._device.location)
         data = np.ascontiguousarray(bits).reshape(-1).view(np.uint8)
@@ -103,7 +107,7 @@ class DevicePicker(Picker):
             self._device.read(self._host_results, self.stream)  # the old copy may be in use
             self._copy = len(data), self._device.allocate(len(data))
         self._device.write(self._copy[1], data, self.stream)
-        return self._copy[1], self.vocab, 1
+        return self._copy[1], replace(logits, address=0, strides=(self.vocab, 1))
 
     def _zeroed(self, nbytes: int) -> Buffer:
         buffer = self._device.allocate(nbytes)
@@ -112,7 +116,6 @@ class DevicePicker(Picker):
 
 
 @cache
-def _compiled(device: Any, dtype: str, guard: bool, shape: Shape) -> Sequence[Any]:
-    return list(
-        device.compile(program.source(device.prelude, dtype, guard, shape), program.KERNELS)
-    )
+def _compiled(device: Any, dtype: str, guard: bool, shape: Shape, dense: bool) -> Sequence[Any]:
+    source = program.source(device.prelude, dtype, guard, shape, dense)
+    return list(device.compile(source, program.KERNELS))

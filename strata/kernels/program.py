@@ -5,7 +5,7 @@ from enum import IntEnum
 from importlib.resources import files
 
 from strata.kernels import recipe
-from strata.kernels.arrays import LOGIT_TYPES
+from strata.kernels.arrays import ITEM_BYTES, LOGIT_TYPES, View
 from strata.kernels.batch import MAX_DRAFTS, NO_TOKEN, Flag
 from strata.kernels.edits import SEEN
 from strata.kernels.picker import BAD_PROBABILITIES, Result
@@ -47,13 +47,21 @@ class Shape:
     def team_size(self) -> int:
         return min(self.threads, _TEAM_SIZE)
 
+    def is_dense(self, logits: View) -> bool:
+        """Whether these logits suit the build with 16-byte loads alone, which is far smaller."""
+        row_bytes = logits.strides[0] * ITEM_BYTES[logits.dtype]
+        whole_lanes = logits.shape[1] % (recipe.CHUNK // self.team_size) == 0
+        aligned = logits.strides[1] == 1 and (logits.address | row_bytes) % 16 == 0
+        return self.threads > 1 and whole_lanes and aligned
+
     def scan_blocks(self, chunks: int) -> int:
         return -(-chunks // (self.scan_threads // self.team_size * self.scan_steps))
 
 
-def source(prelude: str, dtype: str, guard: bool, shape: Shape) -> str:
+def source(prelude: str, dtype: str, guard: bool, shape: Shape, dense: bool = False) -> str:
     constants = _constants() | {
         "LOGIT_TYPE": LOGIT_TYPES.index(dtype),
+        "DENSE": int(dense),
         "GUARD": int(guard),
         "THREADS": shape.threads,
         "TEAM_SIZE": shape.team_size,

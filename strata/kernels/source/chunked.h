@@ -10,7 +10,7 @@ FN u32 run_start(const Picking *p, u32 thread) {
 }
 
 #define EACH_OWN_CHUNK(p, chunk) \
-  for (u32 chunk = run_start(p, THREAD); chunk < run_start(p, THREAD + 1); chunk++)
+  ROLLED for (u32 chunk = run_start(p, THREAD); chunk < run_start(p, THREAD + 1); chunk++)
 
 FN Stretch lay_out_masses(const Picking *p) {
   BARRIER();  // other threads wrote these masses
@@ -59,9 +59,10 @@ FN u64 sum_of(Amounts amounts) {
 // The masses of the tokens at or above `floor`.
 FN Stretch masses_from(Picking *p, u64 floor) {
   start_tally(p, floor);
-  for (u32 step = 0; step < live_steps(p); step++) {
+  Raw ahead = fetch_live(p, 0);
+  ROLLED for (u32 step = 0; step < live_steps(p); step++) {
     u32 chunk = live_chunk(p, step);
-    Amounts shares = shares_from(p, read_chunk(&p->row, chunk), chunk, floor);
+    Amounts shares = shares_from(p, read_live(p, step, &ahead), chunk, floor);
     u32 sum = team_sum(p->exchange, (u32)sum_of(shares));
     if (LANE == 0 && chunk < p->row.chunks) p->masses[chunk] = chunk_mass(p, chunk, sum);
   }

@@ -15,6 +15,7 @@
 // talks through block memory, so every function here must be reached by the whole block. A CPU
 // does best with a block of one thread, which is then its own team.
 
+#define ROLLED _Pragma("unroll 1")  // code that runs once costs its size in instruction fetches
 #define LANE (THREAD % TEAM_SIZE)
 #define TEAM (THREAD / TEAM_SIZE)
 #define TEAMS (THREADS / TEAM_SIZE)

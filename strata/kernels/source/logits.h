@@ -30,20 +30,24 @@ typedef struct {
 FN u32 first_token(u32 chunk) { return chunk * CHUNK + LANE * PER_LANE; }
 
 // Tokens past the row's end read as 0, which passes the check; `adjusted` masks them.
+// A DENSE build is for rows in which every lane's part is whole and aligned, or absent.
 FN Raw fetch(const Row *row, u32 first) {
   Raw raw;
-  if (first + PER_LANE <= row->vocab && row->stride == 1 && (size_t)row->logits % 16 == 0) {
+  UNROLL for (u32 word = 0; word < RAW_WORDS; word++) raw.words[word] = 0;
+  bool is_aligned = DENSE || (row->stride == 1 && (size_t)row->logits % 16 == 0);
+  if (is_aligned && first + PER_LANE <= row->vocab) {
     UNROLL for (u32 word = 0; word < RAW_WORDS; word += 4) {
       uint4 loaded = ((GLOBAL const uint4 *)(row->logits + first))[word / 4];
       raw.words[word] = loaded.x, raw.words[word + 1] = loaded.y;
       raw.words[word + 2] = loaded.z, raw.words[word + 3] = loaded.w;
     }
-    return raw;
-  }
-  UNROLL for (u32 word = 0; word < RAW_WORDS; word++) raw.words[word] = 0;
-  EACH(j) {
-    u32 logit = first + j < row->vocab ? row->logits[(first + j) * row->stride] : 0;
-    raw.words[j / PER_WORD] |= logit << j % PER_WORD * 16;
+  } else if (!DENSE) {
+    i64 at = first * row->stride;
+    EACH(j) {
+      u32 logit = first + j < row->vocab ? row->logits[at] : 0;
+      raw.words[j / PER_WORD] |= logit << j % PER_WORD * 16;
+      at += row->stride;
+    }
   }
   return raw;
 }
@@ -95,7 +99,7 @@ FN u32 earlier_drafts(const Row *row) {
 FN float edited_value(const Row *row, float value, u32 token, Edit edit) {
   GLOBAL const Record *record = row->record;
   if (value < -HUGE_FLOAT || edit.bias < -HUGE_FLOAT) return MINUS_INFINITY;
-  for (u32 draft = 0; draft < earlier_drafts(row); draft++)
+  ROLLED for (u32 draft = 0; draft < earlier_drafts(row); draft++)
     if (record->drafts[draft] == token) edit.history = (edit.history | SEEN) + 1;
 
   value = settle(settle(value) + edit.bias);
@@ -117,10 +121,10 @@ FN void edit_octet(const Row *row, float *octet, u32 first) {
   u32 next_edit = index.first_edit + POPCOUNT(index.edited & ((1u << first % 32) - 1));
 
   u32 pending = listed | bit_in_octet(row->record->ban, first);
-  for (u32 draft = 0; draft < earlier_drafts(row); draft++)
+  ROLLED for (u32 draft = 0; draft < earlier_drafts(row); draft++)
     pending |= bit_in_octet(row->record->drafts[draft], first);
 
-  for (; pending; pending &= pending - 1) {
+  ROLLED for (; pending; pending &= pending - 1) {
     u32 place = POPCOUNT(~pending & (pending - 1));
     Edit edit = {0.0f, 0};
     if (listed >> place & 1) edit = ((GLOBAL const Edit *)table)[next_edit++];

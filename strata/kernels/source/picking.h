@@ -66,7 +66,7 @@ FN void find_live_chunks(Picking *p, u64 floor) {
   BARRIER();  // the last lists are no longer read
   if (THREAD == 0) block->live_count = block->list_count = 0;
   BARRIER();  // the counts are 0
-  for (u32 chunk = THREAD; chunk < p->row.chunks; chunk += THREADS) {
+  ROLLED for (u32 chunk = THREAD; chunk < p->row.chunks; chunk += THREADS) {
     if (chunk_rank(&p->row, chunk) < floor) continue;
     u32 place = ADD_LOCAL(&block->live_count, 1);
     if (place < LIVE_SIZE) block->live[place] = chunk;
@@ -84,6 +84,15 @@ FN u32 live_chunk(const Picking *p, u32 step) {
   u32 place = step * TEAMS + TEAM;
   if (p->live_count > LIVE_SIZE) return place;
   return place < p->live_count ? p->block->live[place] : NO_CHUNK;
+}
+
+FN Raw fetch_live(const Picking *p, u32 step) { return fetch(&p->row, first_token(live_chunk(p, step))); }
+
+// A step's values. `ahead` holds its logits, and is given the next step's while this one works.
+FN Values read_live(const Picking *p, u32 step, Raw *ahead) {
+  Raw raw = *ahead;
+  *ahead = fetch_live(p, step + 1);
+  return adjusted(&p->row, unpack(raw), first_token(live_chunk(p, step)));
 }
 
 // For work on a single chunk, which the first team does.

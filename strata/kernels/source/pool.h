@@ -42,8 +42,9 @@ FN void sort(const Picking *p, Pool *pool) {
 
 FN Pool gather(Picking *p, u64 floor) {
   find_live_chunks(p, floor);
-  for (u32 step = 0; step < live_steps(p); step++)
-    list_candidates(p, read_chunk(&p->row, live_chunk(p, step)), live_chunk(p, step), floor);
+  Raw ahead = fetch_live(p, 0);
+  ROLLED for (u32 step = 0; step < live_steps(p); step++)
+    list_candidates(p, read_live(p, step, &ahead), live_chunk(p, step), floor);
   BARRIER();  // the list is whole
   Pool pool = {floor, p->block->list_count, 0, 0, 0, 0};
   if (is_sorted(&pool)) sort(p, &pool);
@@ -68,7 +69,7 @@ FN Amounts pool_ranks(const Picking *p, const Pool *pool, u32 step) {
 
 FN u64 mass_from(const Picking *p, const Pool *pool, u64 floor) {
   u64 mass = 0;
-  for (u32 step = 0; step < pool_steps(p, pool); step++) {
+  ROLLED for (u32 step = 0; step < pool_steps(p, pool); step++) {
     Amounts ranks = pool_ranks(p, pool, step);
     EACH(j) if (ranks.at[j] >= floor) mass += weight_of(p, ranks.at[j]);
   }
@@ -109,7 +110,7 @@ FN Range fill_bins(const Picking *p, const Pool *pool, Range range, u32 shift, b
   EACH_OWN_BIN(bin) p->block->bins_low[bin] = p->block->bins_high[bin] = 0;
   BARRIER();  // the bins are empty
   u64 lowest = range.high, highest = range.low;
-  for (u32 step = 0; step < pool_steps(p, pool); step++) {
+  ROLLED for (u32 step = 0; step < pool_steps(p, pool); step++) {
     Amounts ranks = pool_ranks(p, pool, step);
     EACH(j) {
       u64 rank = ranks.at[j];

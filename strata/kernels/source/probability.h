@@ -79,7 +79,7 @@ FN u32 judge(Picking *p, Cut kept, u64 drafted, u32 pick) {
   if (accepts(p, kept, drafted, draft)) return draft;
 
   start_tally(p, kept.rank);
-  for (u32 step = 0; step < live_steps(p); step++) {
+  ROLLED for (u32 step = 0; step < live_steps(p); step++) {
     u32 chunk = live_chunk(p, step);
     Amounts amounts = residuals(p, kept, drafted, read_chunk(&p->row, chunk), chunk);
     u64 sum = team_scan(p->exchange, sum_of(amounts));
