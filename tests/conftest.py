@@ -25,8 +25,9 @@ def pytest_addoption(parser):
         help="Backends to test, with commas between. One that is missing fails.",
     )
     parser.addoption(
-        "--examples", type=int, default=100, help="Hypothesis examples for each test of a backend."
+        "--examples", type=int, default=60, help="Cases for each build of the kernels."
     )
+    parser.addoption("--max-vocab", type=int, default=151936, help="The widest of those cases.")
 
 
 def pytest_configure(config):

@@ -105,10 +105,9 @@ def _place(data: NDArray[np.uint8], device: Device | None) -> tuple[int, str, ob
 
 
 def _pack(case: Case, windows: Sequence[Window]) -> Batch:
-    if case.repeats == 1:
-        batch = pack(windows, case.vocab)
-    else:
-        batch = repeat(windows[0], case.vocab, case.repeats)
+    batch = pack(windows, case.vocab)
+    if case.repeats > 1:
+        batch = repeat(batch, case.repeats)
         batch.records["position"] += np.arange(case.repeats, dtype=np.uint64)
     if case.allow_neg_inf:
         batch.allow_minus_infinity()

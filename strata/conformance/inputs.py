@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from strata.kernels.arrays import widen
 from strata.kernels.batch import MASK_WORD_BITS
 from strata.kernels.recipe import CHUNK, F32
 
@@ -86,6 +87,11 @@ def logit_bits(dice: Dice, profile: str, dtype: str, vocab: int) -> Bits:
     return whole if dtype == "float32" else (whole >> 16).astype(np.uint16)
 
 
+def best_ids(bits: Bits, dtype: str) -> list[int]:
+    values = widen(bits if dtype == "bfloat16" else bits.view(dtype))
+    return [int(np.where(np.isnan(row), -np.inf, row).argmax()) for row in values]
+
+
 def edges(vocab: int) -> list[int]:
     """The columns at which a kernel is likeliest to slip."""
     last_chunk = (vocab - 1) // CHUNK * CHUNK
@@ -96,7 +102,9 @@ def edges(vocab: int) -> list[int]:
 def mask(dice: Dice, rows: int, vocab: int) -> NDArray[np.int32]:
     """Each row allows all, half, a few or none. Bits past the vocabulary are set as the others."""
     width = -(-vocab // MASK_WORD_BITS) * MASK_WORD_BITS
-    allowed = [dice.below(dice.choose((1, 2, 2, 50, vocab, 1 << 60)), width) == 0 for _ in range(rows)]
+    allowed = [
+        dice.below(dice.choose((1, 2, 2, 50, vocab, 1 << 60)), width) == 0 for _ in range(rows)
+    ]
     return np.packbits(allowed, axis=1, bitorder="little").view(np.int32)
 
 

@@ -1,12 +1,13 @@
 """Hypothesis chooses what a case is like, and a seed fills in its arrays."""
 
+from dataclasses import replace
+
 import numpy as np
 from hypothesis import strategies as st
 
 from strata.conformance import inputs
 from strata.conformance.case import Case, Layout
 from strata.conformance.inputs import Dice
-from strata.kernels.arrays import widen
 from strata.kernels.batch import MAX_DRAFTS
 from strata.kernels.history import History
 from strata.kernels.window import Draw, Window
@@ -17,15 +18,25 @@ _ANY_FLOAT = st.floats(-FLOAT32_MAX, FLOAT32_MAX)
 _AMOUNTS = st.floats(-8, 8) | st.sampled_from((-100.0, 100.0)) | _ANY_FLOAT
 _FRACTIONS = st.sampled_from((0.95, 0.5, 0.05, 0.999999, 1e-9)) | st.floats(0, 1)
 
-_layouts = st.builds(
+_OCTET = 8
+
+_sometimes = st.sampled_from((False, False, False, True))
+_dense_layouts = st.builds(Layout, st.sampled_from((0, 8)), st.just(1), st.sampled_from((0, 24)))
+_any_layouts = st.builds(
     Layout, st.sampled_from((0, 0, 1, 3, 8)), st.sampled_from((1, 1, 1, 2)), st.integers(0, 9)
 )
 
 
 @st.composite
-def cases(draw, dtype, guard, max_vocab):
+def cases(draw, dtype, guard, dense, max_vocab):
+    """Dense rows have a build of their own: whole octets on 16-byte boundaries."""
     sizes = [vocab for vocab in _VOCABS if vocab <= max_vocab]
     vocab = draw(st.sampled_from(sizes) | st.integers(1, min(max_vocab, 3000)))
+    layout = draw(_dense_layouts if dense else _any_layouts)
+    if dense:
+        vocab += -vocab % _OCTET
+    elif vocab % _OCTET == layout.offset % _OCTET == 0:
+        layout = replace(layout, offset=1)
     dice = Dice(draw(st.integers(0, 2**32)))
     parts = draw(st.lists(_windows(dice, dtype, vocab), min_size=1, max_size=3))
     padding = np.full((draw(st.integers(0, 1)), vocab), inputs.NONFINITE_BITS[dtype][2])
@@ -35,14 +46,11 @@ def cases(draw, dtype, guard, max_vocab):
         bits=bits,
         dtype=dtype,
         windows=windows,
-        layout=draw(_layouts),
+        layout=layout,
         guard=guard,
         allow_neg_inf=draw(st.booleans()),
         export=windows[0].draft_probabilities is None and draw(_sometimes),
     )
-
-
-_sometimes = st.sampled_from((False, False, False, True))
 
 
 @st.composite
@@ -50,7 +58,7 @@ def _windows(draw, dice, dtype, vocab):
     count = draw(st.sampled_from((0, 0, 0, 1, 1, 3, MAX_DRAFTS)))
     bits = np.stack([draw(_rows(dice, dtype, vocab)) for _ in range(count + 1)])
     # A draft, bias or penalty matters only on a token that might be picked.
-    best = widen(bits.view(dtype.replace("bfloat", "uint"))).argmax(axis=1).tolist()
+    best = inputs.best_ids(bits, dtype)
     ids = st.sampled_from(best) | st.sampled_from(inputs.edges(vocab)) | st.integers(0, vocab - 1)
     window = Window(
         sampling=draw(_samplings(ids, vocab)),
@@ -81,10 +89,11 @@ def _rows(draw, dice, dtype, vocab):
 
 
 def _samplings(ids, vocab):
-    usual_temperatures = st.sampled_from((0.7, 1.0, 2.0, 0.0))
     return st.builds(
         Sampling,
-        temperature=usual_temperatures | usual_temperatures.map(abs) | _ANY_FLOAT.map(abs),
+        temperature=st.sampled_from((0.7, 1.0, 2.0, 0.0))
+        | st.floats(0.1, 30)
+        | _ANY_FLOAT.map(abs),
         top_k=st.none() | st.sampled_from((20, 2, 200, 1500, 5000)) | st.integers(-1, vocab + 1),
         top_p=st.none() | _FRACTIONS,
         min_p=st.none() | _FRACTIONS,

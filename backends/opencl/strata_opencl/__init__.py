@@ -1,5 +1,6 @@
 """The backend for any OpenCL device."""
 
+import os
 from typing import Any
 
 from strata.errors import BackendError
@@ -8,21 +9,47 @@ from strata.kernels.device import Device
 
 class Opencl:
     def devices(self) -> list[str]:
-        return [device.name.strip() for device in _devices()]
+        return [
+            f"{device.name.strip()} ({device.platform.name}, driver {device.driver_version})"
+            for device in usable_devices()
+        ]
 
     def open(self, index: int | None) -> Device:
-        device = _devices()[index or 0]
+        devices, index = usable_devices(), index or 0
+        if index >= len(devices):
+            raise BackendError(
+                f"there is no OpenCL device {index}: this machine has {len(devices)}"
+            )
         from strata_opencl.device import OpenclDevice
 
-        return OpenclDevice(device)
+        return OpenclDevice(devices[index])
 
 
-def _devices() -> list[Any]:
+def usable_devices() -> list[Any]:
+    """The best first: GPUs before CPUs, and the larger of two GPUs."""
     try:
         import pyopencl as cl
     except ImportError as error:
         raise BackendError("the opencl backend needs pyopencl: pip install pyopencl") from error
-    return [device for platform in cl.get_platforms() for device in platform.get_devices()]
+    if choice := os.environ.get("PYOPENCL_CTX"):
+        try:
+            return list(cl.choose_devices(interactive=False))
+        except (cl.Error, RuntimeError) as error:
+            raise BackendError(f"PYOPENCL_CTX={choice} names no OpenCL device: {error}") from error
+    try:
+        found = [device for platform in cl.get_platforms() for device in platform.get_devices()]
+    except cl.LogicError:  # the loader knows no driver
+        found = []
+    if not (
+        found := [device for device in found if device.available and device.compiler_available]
+    ):
+        raise BackendError(
+            "no OpenCL device answers: install your GPU's OpenCL driver or, for the CPU,"
+            " pip install 'pyopencl[pocl]'"
+        )
+    return sorted(
+        found, key=lambda each: (each.type == cl.device_type.CPU, -each.max_compute_units)
+    )
 
 
 backend = Opencl()

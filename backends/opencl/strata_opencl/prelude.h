@@ -1,4 +1,4 @@
-// OpenCL C 1.2. Teams talk through local memory: few drivers offer the standard shuffles.
+// OpenCL C 1.2, for the OpenCL and SYCL backends.
 
 #pragma OPENCL FP_CONTRACT OFF
 
@@ -7,7 +7,7 @@ typedef int i32;
 typedef ulong u64;
 typedef long i64;
 
-#define KERNEL(threads) __kernel __attribute__((reqd_work_group_size(threads, 1, 1)))
+#define KERNEL(threads) __kernel __attribute__((reqd_work_group_size(threads, 1, 1))) SUB_GROUPS
 #define GLOBAL __global
 #define LOCAL __local
 #define SHARED __local
@@ -32,4 +32,18 @@ typedef long i64;
 #define FN static
 #define UNROLL
 #define BARRIER()
+#endif
+
+// Where a driver chooses the sub-group size, a sub-group may be partial or unlike a team, and a
+// reduction over it silently wrong. So teams talk through local memory unless the size is forced.
+#if THREADS > 1 && defined(SUB_GROUP_SIZE)
+#define SUB_GROUPS __attribute__((intel_reqd_sub_group_size(SUB_GROUP_SIZE)))
+#if SUB_GROUP_SIZE == TEAM_SIZE
+#define SHUFFLE_XOR(value, lanes) intel_sub_group_shuffle_xor(value, lanes)
+#define SHUFFLE_UP(value, lanes) intel_sub_group_shuffle_up(0u, value, lanes)
+#define TEAM_MAX(value) sub_group_reduce_max(value)
+#define TEAM_SUM(value) sub_group_reduce_add(value)
+#endif
+#else
+#define SUB_GROUPS
 #endif
