@@ -7,7 +7,6 @@ import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 from strata.errors import InputError
@@ -57,9 +56,11 @@ def read_chunks(name: str) -> Iterator[str]:
 
 
 def _open(name: str, stack: ExitStack) -> io.TextIOWrapper:
-    source: Any = sys.stdin.buffer if name == "-" else stack.enter_context(Path(name).open("rb"))
+    source: Any = sys.stdin.buffer
+    if name != "-":
+        source = stack.enter_context(io.BufferedReader(io.FileIO(name)))
     if source.peek(2).startswith(_GZIP):
-        source = stack.enter_context(gzip.open(source))
+        source = stack.enter_context(gzip.GzipFile(fileobj=source))
     head = source.peek(4)
     encoding = next((known for mark, known in _ENCODINGS.items() if re.match(mark, head)), "utf-8")
     return io.TextIOWrapper(source, encoding, errors="surrogateescape")

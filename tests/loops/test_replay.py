@@ -47,8 +47,14 @@ def test_the_report_on_a_known_loop(replay):
     (loop,) = report["loops"]
     assert status == 0 and loop.pop("excerpt") and loop["caught_at"].pop("strong") <= 396
     assert loop == {
-        **{"file": "saved", "line": 2, "session": 2, "kind": "exact", "period": 40},
-        **{"start": 140, "end": 500, "caught_at": {"on": 396}},
+        "file": "saved",
+        "line": 2,
+        "session": 2,
+        "kind": "exact",
+        "period": 40,
+        "start": 140,
+        "end": 500,
+        "caught_at": {"on": 396},
     }
     totals = report["totals"]
     assert (totals["share_of_sessions"], totals["share_of_tokens"]) == (0.5, 0.36)
