@@ -55,7 +55,7 @@ def is_loopback(name: str) -> bool:
 def _has_key(headers: Headers, digest: bytes) -> bool:
     scheme, _, token = headers.get("authorization", "").partition(" ")
     offered = [token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
-    return any([hmac.compare_digest(_digest(key.encode("latin-1")), digest) for key in offered])
+    return any(hmac.compare_digest(_digest(key.encode("latin-1")), digest) for key in offered)
 
 
 def _digest(key: bytes) -> bytes:

@@ -83,7 +83,8 @@ class Relay(Response):
 
     async def _finish(self, scope: Scope, receive: Receive, send: Send) -> None:
         if not self._writer.body.stream:
-            return await json_response(self._writer.whole())(scope, receive, send)
+            await json_response(self._writer.whole())(scope, receive, send)
+            return
         if not self._is_open:
             await self._open(send)
         await self._write(send, self._writer.end(), more=False)

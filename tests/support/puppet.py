@@ -98,6 +98,7 @@ def main():
         from strata.server import limits
 
         limits.KEEP_ALIVE_SECONDS = float(os.environ.get("KEEP_ALIVE", limits.KEEP_ALIVE_SECONDS))
+        limits.MAX_UNREAD_TOKENS = int(os.environ.get("UNREAD", limits.MAX_UNREAD_TOKENS))
     strata_main()
 
 

@@ -1,5 +1,6 @@
 """Calls written as tags, whose values have no type but the one in the tool's schema."""
 
+import json
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -37,9 +38,7 @@ class QwenXml:
         matches = [match for each in parameters if (match := _PARAMETER.fullmatch(each))]
         if rest.strip() or len(matches) < len(parameters):
             raise ValueError("text outside the parameters")
-        known = _properties(schema)
-        typed = {each[1]: _typed(each[2], _types(known.get(each[1]), schema)) for each in matches}
-        return [Call(name, typed)]
+        return [Call(name, {each[1]: _typed(each[1], each[2], schema) for each in matches})]
 
     def body(self, tool: Tool, lark: Lark) -> str:
         required = tool.schema.get("required")
@@ -67,14 +66,18 @@ def _resolved(schema: object, root: Json) -> Json:
     return schema if isinstance(schema, dict) else {}
 
 
-def _types(schema: object, root: Json, depth: int = 2) -> set[str]:
-    """The JSON types that a schema names. Empty if it names none."""
+def _branches(schema: object, root: Json) -> list[Json]:
+    """The alternatives of a union, or the schema alone."""
     found = _resolved(schema, root)
-    types = {str(each) for each in _listed(found.get("type"))}
-    if any(isinstance(value, str) for value in _choices(found)):
-        types.add("string")
-    branches = _listed(found.get("anyOf") or found.get("oneOf")) if depth else []
-    return types.union(*(_types(branch, root, depth - 1) for branch in branches))
+    union = _listed(found.get("anyOf") or found.get("oneOf"))
+    return [_resolved(branch, root) for branch in union] or [found]
+
+
+def _types(*branches: Json) -> set[str]:
+    """The JSON types that the schemas name. Empty if they name none."""
+    types = {str(name) for branch in branches for name in _listed(branch.get("type"))}
+    has_words = any(isinstance(value, str) for branch in branches for value in _choices(branch))
+    return types | {"string"} if has_words else types
 
 
 def _listed(value: object) -> list[Any]:
@@ -85,7 +88,8 @@ def _choices(schema: Json) -> list[Any]:
     return [schema["const"]] if "const" in schema else _listed(schema.get("enum"))
 
 
-def _typed(text: str, types: set[str]) -> object:
+def _typed(key: str, text: str, root: Json) -> object:
+    types = _types(*_branches(_properties(root).get(key), root))
     if types == {"string"}:
         return text
     try:
@@ -97,13 +101,22 @@ def _typed(text: str, types: set[str]) -> object:
 
 def _value(schema: object, tool: Tool, lark: Lark) -> str:
     """The Lark expression for a value and its closing tag."""
-    root = tool.schema
-    found = _resolved(schema, root)
-    if (choices := _choices(found)) and all(isinstance(choice, str) for choice in choices):
-        return f"({' | '.join(literal(choice + _VALUE_END) for choice in choices)})"
-    if "string" in _types(found, root):
-        least, most = found.get("minLength"), found.get("maxLength")
-        bounds = f"{least if type(least) is int else 0},{most if type(most) is int else ''}"
-        return lark.text_until(_VALUE_END, f"/(?s:.{{{bounds}}})/")
-    definitions = {key: root[key] for key in ("$defs", "definitions") if key in root}
-    return f"{lark.json(definitions | found, strict=tool.strict)} {literal(_VALUE_END)}"
+    branches = _branches(schema, tool.schema)
+    for branch in branches:
+        if "string" in _types(branch) and not _choices(branch):
+            return _free_text(branch, lark)  # it can spell the other branches' values too
+    return f"({' | '.join(_fixed_value(branch, tool, lark) for branch in branches)})"
+
+
+def _free_text(schema: Json, lark: Lark) -> str:
+    least, most = schema.get("minLength"), schema.get("maxLength")
+    bounds = f"{least if type(least) is int else 0},{most if type(most) is int else ''}"
+    return lark.text_until(_VALUE_END, f"/(?s:.{{{bounds}}})/")
+
+
+def _fixed_value(schema: Json, tool: Tool, lark: Lark) -> str:
+    if choices := _choices(schema):
+        words = [each if isinstance(each, str) else json.dumps(each) for each in choices]
+        return " | ".join(literal(word + _VALUE_END) for word in words)
+    definitions = {key: tool.schema[key] for key in ("$defs", "definitions") if key in tool.schema}
+    return f"{lark.json(definitions | schema, strict=tool.strict)} {literal(_VALUE_END)}"

@@ -1,0 +1,163 @@
+"""Real engines on a real Ray cluster of two nodes. Run by ci/ray.sh, which cuts the network off."""
+
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.served import FIRE, Served, is_gone, user, wait_for
+
+pytestmark = pytest.mark.ray
+
+HEAD = "127.0.0.1:6379"
+
+
+@pytest.fixture(scope="module")
+def quiet():
+    """An environment in which Ray reports to nobody and probes nothing."""
+    up = [name for name, interface in psutil.net_if_stats().items() if interface.isup]
+    assert up == ["lo"], "these tests need a network namespace with only loopback: run ci/ray.sh"
+    with tempfile.TemporaryDirectory() as home:
+        # Unless this file exists, the head asks three clouds' metadata services where it runs.
+        Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        yield {
+            "HOME": home,
+            "RAY_TMPDIR": home,
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": "off",  # it would still report that reports are off
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or it finds its address by way of 8.8.8.8
+        }
+
+
+def start_node(env, *flags):
+    resources = ["--num-cpus=2", "--num-gpus=0", "--object-store-memory=80000000"]
+    command = [Path(sys.executable).with_name("ray"), "start", "--block", "--disable-usage-stats"]
+    command += ["--node-ip-address=127.0.0.1", *resources, *flags]
+    node = psutil.Popen(command, env=os.environ | env, stdout=subprocess.DEVNULL)
+    wait_for(lambda: is_gone(node) or any(each.name() == "raylet" for each in descendants(node)))
+    assert not is_gone(node)
+    return node
+
+
+def descendants(node):
+    return [child for child in node.children(recursive=True) if not is_gone(child)]
+
+
+def engines_on(node):
+    return [child for child in descendants(node) if "engine" in child.cmdline()]
+
+
+def kill(node):
+    with suppress(psutil.NoSuchProcess):
+        for process in [node, *descendants(node)]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+    node.wait()
+
+
+@pytest.fixture(scope="module")
+def nodes(quiet):
+    started = [start_node(quiet, "--head", "--port=6379", "--include-dashboard=false")]
+    try:
+        started.append(start_node(quiet, f"--address={HEAD}"))
+        yield started
+    finally:
+        for node in started:
+            kill(node)
+
+
+@pytest.fixture(scope="module")
+def server(quiet, nodes):
+    from tests.support.seeded import folder
+
+    flags = (f"--ray={HEAD}", "--replicas=2", "--spec=1", "--nan-inject=100")
+    with Served(*flags, model=folder(), env=quiet) as served:
+        yield served
+
+
+def ask(server, content, max_tokens=2):
+    response = server.post(user(content), max_tokens=max_tokens, ignore_eos=True, temperature=0)
+    assert response.status_code == 200, response.text
+    reply = response.json()
+    return reply["strata"] | reply["usage"]["prompt_tokens_details"] | reply["choices"][0]
+
+
+def test_conversations_stick_until_a_fire_makes_the_router_forget(server, nodes):
+    assert [len(engines_on(node)) for node in nodes] == [1, 1]
+    prompts = [f"{letter} 1 " * 100 for letter in "abc"]
+    homes = [ask(server, prompt)["replica"] for prompt in prompts]
+    assert homes[:2] == [0, 1]
+    for prompt, home in reversed(list(zip(prompts, homes, strict=True))):
+        again = ask(server, prompt + "more")
+        assert again["replica"] == home and again["cached_tokens"] > 200
+
+    assert ask(server, prompts[0], 100)["cause"] == "nonfinite"
+    wait_for(lambda: server.log.count(FIRE) == 1)
+    # A newcomer goes to the replica that is believed to hold least, which is now the first.
+    assert ask(server, "d 1 " * 400)["replica"] == 0
+    # Were it still believed to hold the first prompt, that would go there too.
+    after = ask(server, prompts[0])
+    assert after["replica"] == 1 and after["cached_tokens"] < 32
+
+
+def test_a_killed_node_loses_no_unstarted_request_and_its_replica_comes_back(server, nodes):
+    head, worker = nodes
+    prompts = [f"{letter} 2 " * 20 for letter in "efgh"]
+    expected = [ask(server, prompt)["message"] for prompt in prompts]
+    engines_on(worker)[0].suspend()  # so that what it is sent has no token yet
+    with ThreadPoolExecutor(8) as pool:
+        ended = server.metric("requests_total")
+        replies = [pool.submit(ask, server, prompt) for prompt in prompts]
+        wait_for(lambda: server.metric("requests_total") == ended + len(prompts) - 1)
+        kill(worker)
+        replies = [reply.result() for reply in replies]
+    assert [reply["message"] for reply in replies] == expected
+    assert sum(reply["retries"] for reply in replies) == 1
+    wait_for(lambda: server.metric("replicas_ready") == 2, 120)
+    engines = engines_on(head)
+    assert len(engines) == 2
+
+    server.process.terminate()
+    assert server.process.wait(30) == 0
+    wait_for(lambda: all(map(is_gone, engines)), 10)
+
+
+@pytest.mark.parametrize(
+    ("address", "words"), [(None, "no Ray cluster answers"), ("local", "HOST:PORT or auto")]
+)
+def test_a_cluster_that_does_not_answer_gets_one_message(quiet, address, words):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = address or f"127.0.0.1:{closed.getsockname()[1]}"
+        with Served(f"--ray={address}", env=quiet, wait=False) as server:
+            assert server.process.wait(30) != 0
+            assert words in server.log and server.log.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    ("keywords", "available", "each"),
+    [
+        ({}, 0, 0),
+        ({}, 2, 1),
+        ({"device": "cpu"}, 2, 0),
+        ({"layer_split": "xpu:0=4,xpu:1,cpu"}, 4, 2),
+    ],
+)
+def test_gpus_are_reserved_where_the_cluster_has_them(keywords, available, each):
+    from strata.engine.options import EngineOptions
+    from strata.engine.replica_ray import _gpus_each
+    from strata.errors import InputError
+
+    assert _gpus_each(EngineOptions.resolve(**keywords), 2, available) == each
+    with pytest.raises(InputError, match="need 3 GPUs"):
+        _gpus_each(EngineOptions(), 3, 2)
