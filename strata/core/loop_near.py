@@ -13,7 +13,7 @@ LONGEST_PERIOD = 4096
 # and numbers, which a loop does not, so those weigh most. A second copy weighs nothing.
 _NEARBY = 200
 _THIRD_NEARBY_WORD, _THIRD_NEARBY_OTHER = 4.0, 0.125
-_FOURTH_ANYWHERE_WORD = 1.0
+_FOURTH_ANYWHERE_WORD = 0.5
 _NEW_GRAM = -2.0
 _NEW_FACT = -64.0
 
