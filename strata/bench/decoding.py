@@ -89,6 +89,6 @@ def _step(engine: Engine) -> list[object]:
         if isinstance(event, Failed):
             raise event.error
         if isinstance(event, Done):
-            advice = ": raise --context" if event.cause == "context" else ""
+            advice = ": raise --context" if event.cause in ("context", "max_tokens") else ""
             raise ModelError(f"a reply ended while it was timed, with cause {event.cause}{advice}")
     return [key for key, event in events if isinstance(event, Token)]

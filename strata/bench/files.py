@@ -12,7 +12,7 @@ from strata.bench.report import FORMAT, VERSION, Report
 from strata.errors import InputError
 
 MAX_BYTES = 4 * 2**20
-MAX_RUNS, MAX_LINES = 64, 512
+MAX_RUNS, MAX_LINES, MAX_PEERS = 64, 512, 16
 _SMALLEST, _LARGEST = 1e-6, 1e18
 
 
@@ -54,9 +54,11 @@ def _load(path: Path) -> Report:
     data = _parse(path)
     if not isinstance(data, dict) or data.get("format") != FORMAT:
         raise InputError(f"{path} is not a result of `strata bench`")
-    if data.get("version") != VERSION:
+    if not isinstance(version := data.get("version"), int):
+        raise InputError(f"{path} is damaged: version must be a whole number, not {version!r:.20}")
+    if version != VERSION:
         raise InputError(
-            f"{path} has format version {data.get('version')!r:.20}, and this Strata reads"
+            f"{path} has format version {version!r:.20}, and this Strata reads"
             f" version {VERSION}: use the release that wrote it, or a later one"
         )
     try:
@@ -65,12 +67,28 @@ def _load(path: Path) -> Report:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))
         raise InputError(f"{path} is damaged at {place!r:.80}: {first['msg']}") from None
+    if fault := next(_faults(report), None):
+        raise InputError(f"{path} is damaged: {fault}")
+    return report
+
+
+def _faults(report: Report) -> Iterator[str]:
     if not report.runs:
-        raise InputError(f"{path} is damaged: it holds no run")
+        yield "it holds no run"
     for run in report.runs:
         if twice := _repeated([f"{each.case} at {each.rows} rows" for each in run.figures]):
-            raise InputError(f"{path} is damaged: one run holds {twice!r:.80} twice")
-    return report
+            yield f"one run holds {twice!r:.80} twice"
+        if len({peer.library for each in run.figures for peer in each.peers}) > MAX_PEERS:
+            yield f"one run holds more than {MAX_PEERS} peers"
+    yield from _bad_numbers("", asdict(report))
+
+
+def _bad_numbers(place: str, value: object) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for key, each in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _bad_numbers(f"{place}.{key}", each)
+    elif isinstance(value, int | float) and value and not _SMALLEST <= value <= _LARGEST:
+        yield f"{place[1:]} cannot be {value!r:.40}"
 
 
 def _parse(path: Path) -> object:
@@ -87,9 +105,6 @@ def _parse(path: Path) -> object:
 def _checked_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if twice := _repeated([key for key, _ in pairs]):
         raise ValueError(f"the key {twice!r:.40} occurs twice in one object")
-    for key, value in pairs:
-        if isinstance(value, int | float) and value and not _SMALLEST <= value <= _LARGEST:
-            raise ValueError(f"{key!r:.40} cannot be {value!r:.40}")
     return dict(pairs)
 
 

@@ -2,7 +2,6 @@
 
 import platform
 import re
-import shutil
 import subprocess
 import sys
 from contextlib import suppress
@@ -13,7 +12,14 @@ from pathlib import Path
 import torch
 
 from strata.kernels.arrays import HOST
-from strata.kernels.backends import AUTO, REFERENCE, Backend, backend_names, open_backend
+from strata.kernels.backends import (
+    AUTO,
+    REFERENCE,
+    Backend,
+    backend_names,
+    load_vendor,
+    open_backend,
+)
 
 _LIBRARIES = ("numpy", "torch", "transformers", "cupy", "pyopencl", "dpctl")
 
@@ -59,11 +65,24 @@ def processor() -> str:
 
 
 def driver(backend: Backend) -> str | None:
-    if backend.name != "cuda" or not (tool := shutil.which("nvidia-smi")):
+    """What the vendor's description of the device adds to its name."""
+    if backend.device is None:
         return None
-    query = [tool, "--query-gpu=driver_version", "--format=csv,noheader"]
-    lines = subprocess.run(query, capture_output=True, text=True, check=False).stdout.split()
-    return lines[0] if lines else None
+    name = backend.device.name
+    described = [each for each in load_vendor(backend.name).devices() if each.startswith(name)]
+    parts = [min(described, key=len, default="").removeprefix(name).strip(" ()")]
+    if backend.name == "cuda":
+        parts.append(_nvidia_release())
+    return ", ".join(filter(None, parts)) or None
+
+
+def _nvidia_release() -> str:
+    """CUDA tells only the version of its interface."""
+    query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
+    try:
+        return subprocess.check_output(query, text=True, timeout=10).partition("\n")[0]
+    except (OSError, subprocess.SubprocessError):
+        return ""
 
 
 def libraries() -> dict[str, str]:

@@ -93,7 +93,7 @@ def _race(weights: Tensor) -> Tensor:
 def _transformers(case: Case) -> Pick:
     from transformers.generation import logits_process as library
 
-    steps = (
+    steps: tuple[tuple[Any, float | None], ...] = (
         (library.TemperatureLogitsWarper, None if case.temperature == 1 else case.temperature),
         (library.TopKLogitsWarper, case.top_k),
         (library.TopPLogitsWarper, case.top_p),

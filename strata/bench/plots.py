@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
+from strata.bench.cases import Case
 from strata.bench.report import Figure
 from strata.bench.tables import Clock, Entry, number, ratio, times
 
 _COLOURS = ("#0b6bcb", "#e08a00", "#12876f", "#b8479a", "#6a4fd0", "#c2412d", "#5aa9e6", "#7a6a2f")
 _PEER_COLOURS = {"FlashInfer": "#e08a00", "torch": "#8b95a1", "transformers": "#b8479a"}
 _OTHER_PEER = "#5b6470"
+_UNITS = f"Microseconds a call, {Case.dtype}, vocabulary {Case.vocab:,}"
 
 
 class Bar(NamedTuple):
@@ -48,7 +50,7 @@ def against_peers(entry: Entry, clock: Clock) -> Plot:
     series = dict.fromkeys(bar.series for bars in cells.values() for bar in bars)
     return Plot(
         f"{clock.title} on {entry.run.device} ({entry.run.backend})",
-        "Microseconds a call, beside the fastest peer. Each pair of bars has its own scale.",
+        f"{_UNITS}; in bold, the fastest peer's time over Strata's. Each pair has its own scale.",
         {name: _PEER_COLOURS.get(name, _OTHER_PEER) for name in series} | {"Strata": _COLOURS[0]},
         cells,
     )
@@ -62,7 +64,7 @@ def across_runs(entries: Sequence[Entry], clock: Clock) -> Plot:
                 cells.setdefault((figure.title, figure.rows), []).append(Bar(entry.name, value))
     return Plot(
         f"{clock.title} of Strata",
-        "Microseconds a call. Shorter is better; each group has its own scale.",
+        f"{_UNITS}. Shorter is better; each group has its own scale.",
         {entry.name: _COLOURS[place % len(_COLOURS)] for place, entry in enumerate(entries)},
         cells,
     )
@@ -79,5 +81,5 @@ def _pair(figure: Figure, clock: Clock) -> list[Bar]:
     fastest = sorted(peers, key=lambda bar: bar.value)[:1]
     if not ours:
         return fastest
-    remark = f"{times(ratio(fastest[0].value, ours))} as fast" if fastest else ""
+    remark = times(ratio(fastest[0].value, ours)) if fastest else ""
     return [Bar("Strata", ours, remark), *fastest]

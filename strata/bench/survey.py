@@ -10,11 +10,12 @@ import torch
 from strata.bench import machine
 from strata.bench.cases import Case
 from strata.bench.decoding import measure_decoding
-from strata.bench.kernels import measure, read_bandwidth
+from strata.bench.kernels import measure, read_bandwidth, reason
 from strata.bench.machine import Place
 from strata.bench.progress import Steps
 from strata.bench.report import Conformance, Figure, Report, Run
 from strata.bench.workload import Workload, make_logits
+from strata.conformance.check import check_all
 from strata.engine.options import EngineOptions
 from strata.errors import InputError
 from strata.kernels.backends import Backend
@@ -90,4 +91,8 @@ def _figures(place: Place, case: Case, rows: Sequence[int], steps: Steps) -> lis
 
 def _conformance(backend: Backend, steps: Steps) -> Conformance:
     steps.begin(f"{backend.name}: conformance")
-    return Conformance()
+    try:
+        report = check_all([backend] if backend.device else [])[-1]
+    except Exception as error:  # the times are still worth saving
+        return Conformance(error=reason(error))
+    return Conformance(digest=report.digest, error=report.first_mismatch)

@@ -92,11 +92,11 @@ def machines(reports: Sequence[Report]) -> Table:
 
 
 def methods(reports: Sequence[Report]) -> Table:
-    figures = [figure for report in reports for run in report.runs for figure in run.figures]
-    calls = {(f.case, f.title): dict[str, None]() for f in figures}
-    for figure in figures:
-        calls[figure.case, figure.title] |= {f"{p.library}: {p.method}": None for p in figure.peers}
-    rows = [[*case, "; ".join(peers) or NOTHING] for case, peers in calls.items()]
+    calls: dict[tuple[str, str], set[str]] = {}
+    for figure in (each for report in reports for run in report.runs for each in run.figures):
+        peers = calls.setdefault((figure.case, figure.title), set())
+        peers.update(f"{peer.library}: {peer.method}" for peer in figure.peers)
+    rows = [[*case, "; ".join(sorted(peers)) or NOTHING] for case, peers in calls.items()]
     return Table("Cases", ["Case", "Settings", "Peers"], rows, text_columns=3)
 
 
@@ -109,7 +109,7 @@ def side_by_side(entries: Sequence[Entry]) -> list[Table]:
 
 
 def details(entry: Entry) -> list[Table]:
-    return [_against_peers(entry, clock) for clock in entry.clocks()]
+    return [*(_against_peers(entry, clock) for clock in entry.clocks()), _memory(entry)]
 
 
 def decoding(reports: Sequence[Report]) -> Table:
@@ -153,14 +153,15 @@ def _digest(run: Run) -> str:
 
 
 def _columns(clock: Clock, entries: Sequence[Entry]) -> Table:
-    columns = [entry.figures() for entry in entries]
-    cases = {
-        case: place for place, case in enumerate(dict.fromkeys(c for f in columns for c, _ in f))
-    }
-    keys = sorted({key for each in columns for key in each}, key=lambda k: (cases[k[0]], k[1]))
+    columns = [
+        {key: _time(clock, figure.strata) for key, figure in entry.figures().items()}
+        for entry in entries
+    ]
+    keys = dict.fromkeys(key for column in columns for key in column)
+    cases = list(dict.fromkeys(case for case, _ in keys))
     rows = [
-        [key[0], str(key[1]), *(_time(clock, f[key].strata if key in f else None) for f in columns)]
-        for key in keys
+        [case, str(count), *(column.get((case, count), NOTHING) for column in columns)]
+        for case, count in sorted(keys, key=lambda key: (cases.index(key[0]), key[1]))
     ]
     header = ["Case", "Rows", *(entry.name for entry in entries)]
     return Table(f"{clock.title} of Strata, microseconds a call", header, rows)
@@ -177,7 +178,7 @@ def _against_peers(entry: Entry, clock: Clock) -> Table:
             **{name: _beside(clock, _peer(figure, name), figure) for name in libraries},
             "Plain read": _beside(clock, figure.read, figure),
             "To base": _to_base(clock, figure, figures.get((figure.base or "", figure.rows))),
-            **(_bandwidth(figure, entry.run) if clock is DEVICE else _memory(figure)),
+            "Bandwidth": _bandwidth(figure, entry.run) if clock is DEVICE else NOTHING,
         }
         for figure in figures.values()
     ]
@@ -206,17 +207,26 @@ def _to_base(clock: Clock, figure: Figure, base: Figure | None) -> str:
     return times(ratio(clock.read(figure.strata), clock.read(base.strata)) if base else None)
 
 
-def _bandwidth(figure: Figure, run: Run) -> dict[str, str]:
-    achieved = ratio(figure.logits_bytes / 1000, figure.strata.device_us)
-    share = ratio(achieved, run.read_gb_per_s)
-    return {"Bandwidth": f"{share:.0%}"} if share else {}
+def _bandwidth(figure: Figure, run: Run) -> str:
+    share = ratio(ratio(figure.logits_bytes / 1000, figure.strata.device_us), run.read_gb_per_s)
+    return f"{share:.0%}" if share else NOTHING
 
 
-def _memory(figure: Figure) -> dict[str, str]:
-    if figure.memory is None:
-        return {}
-    share = ratio(figure.memory.scratch_bytes, figure.logits_bytes) or 0
-    return {"Scratch": f"{share:.1%}", "Allocations": str(figure.memory.steady_allocations)}
+def _memory(entry: Entry) -> Table:
+    shares: dict[str, dict[int, str]] = {}
+    allocations = Counter[str]()
+    for figure in entry.run.figures:
+        if figure.memory:
+            share = ratio(figure.memory.scratch_bytes, figure.logits_bytes) or 0
+            shares.setdefault(figure.case, {})[figure.rows] = f"{share:.1%}"
+            allocations[figure.case] += figure.memory.steady_allocations
+    counts = sorted({count for each in shares.values() for count in each})
+    rows = [
+        [case, *(each.get(count, NOTHING) for count in counts), str(allocations[case])]
+        for case, each in shares.items()
+    ]
+    title = f"Scratch memory on {entry.name}, as a share of the logits, by rows"
+    return Table(title, ["Case", *map(str, counts), "Steady allocations"], rows)
 
 
 def _notes(report: Report) -> list[tuple[str, str]]:

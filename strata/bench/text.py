@@ -35,12 +35,14 @@ def print_markdown(tables: Sequence[Table]) -> None:
 
 def _rich_table(table: Table, console: Console) -> rich.table.Table:
     shown = rich.table.Table(
-        box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True
+        box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1)
     )
     for place, name in enumerate(table.header):
-        is_text = place < table.text_columns
         shown.add_column(
-            _text(name, console), justify="left" if is_text else "right", overflow="fold"
+            _text(name, console),
+            justify="left" if place < table.text_columns else "right",
+            overflow="fold",
+            no_wrap=name == "Case",
         )
     for row in table.rows:
         shown.add_row(*(_text(cell, console) for cell in row))

@@ -52,7 +52,7 @@ class Workload:
         self.rows = inputs.shape[1]
         self.sampling = _sampling(case)
         self.context = _histories(inputs) if case.penalties else Context()
-        self._inputs = list(inputs)
+        self._inputs = inputs.unbind()
         self._drafts = [self._likeliest_drafts(logits) for logits in self._inputs]
 
     def logits(self, call: int) -> torch.Tensor:

@@ -1,0 +1,18 @@
+import pytest
+
+from strata.bench import kernels
+from strata.cli.app import main
+
+
+@pytest.fixture
+def bench(monkeypatch, capsys, tmp_path):
+    """The command in this process and an empty folder. Gives status, output and errors."""
+
+    def command(*arguments):
+        with pytest.raises(SystemExit) as ended:
+            main(["bench", *map(str, arguments)])
+        return ended.value.code, *capsys.readouterr()
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(kernels._BANDWIDTH_BYTES, "cpu", 2**20)
+    return command
