@@ -19,18 +19,18 @@ from strata.engine.load import build_engine
 from strata.engine.options import EngineOptions
 from strata.models.protocol import ModelOptions
 from strata.models.pytorch.assembly import assemble
-from strata.models.pytorch.devices import read_shares
-from strata.models.pytorch.loading import plan
+from strata.models.pytorch.placement import Placement
 from strata.models.text import load_tokenizer
 from tests.support import seeded
 
 PROMPT, LONG_PROMPT, REPLY, SLOTS = 128, 16_000, 128, 32
 
 
-def seeded_runner(shape, **keywords):
-    options = ModelOptions(**keywords)
+def seeded_runner(shape, *, context, slots=1, stages=1):
     model = seeded.build(shape, dtype=torch.bfloat16, device="cuda")
-    return assemble(model, plan(model, read_shares(options), options), options)
+    each = model.config.num_hidden_layers // stages
+    layers = [(model.device, range(n * each, (n + 1) * each)) for n in range(stages)]
+    return assemble(model, Placement(layers, context), ModelOptions(slots=slots))
 
 
 def seeded_tokenizer(shape):

@@ -43,7 +43,7 @@ def main():
     parser.add_argument("--shape", default="qwen3-0.6b")
     parser.add_argument("--traces", type=Path, help="a folder to keep the Chrome traces in")
     arguments = parser.parse_args()
-    model = seeded_runner(arguments.shape, layer_split=SPLIT, context=1024)
+    model = seeded_runner(arguments.shape, context=1024, stages=2)
     tokenizer = seeded_tokenizer(arguments.shape)
     for name, pipelined in ("serial", False), ("pipelined", True):
         engine = engine_round(

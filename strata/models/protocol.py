@@ -1,14 +1,17 @@
 """What the engine asks of a model runner. A runner computes logits and holds no policy."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import TYPE_CHECKING, Protocol, TypeAlias
 
-from strata.kernels.window import Array
+if TYPE_CHECKING:  # it would bring NumPy into `strata --help`
+    from strata.kernels.window import Array
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
-Launch: TypeAlias = Callable[[Array, int | None], None]
+Launch: TypeAlias = Callable[["Array", int | None], None]
 """Queues the kernels on logits and a stream handle. A captured graph may replay it for ever."""
 
 

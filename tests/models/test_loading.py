@@ -99,6 +99,7 @@ def test_missing_weights_are_not_made_up(copy):
         ({"intermediate_size": 80}, "of another shape"),
         ({"model_type": "unheard-of"}, "unheard-of"),
         ({"model_type": "vit"}, "not a language model"),
+        ({"num_hidden_layers": 0}, "describes no layers"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 4}}, "(?i)gptq|optimum"),
     ],
 )

@@ -34,8 +34,11 @@ ARCHITECTURES = (
 _FIXED_ROTARY = ("default", "linear", "llama3", "yarn")  # the others change with the length
 
 
-def why_not_fast(config: Any) -> str | None:
-    if config.model_type not in ARCHITECTURES or getattr(config, "auto_map", None):
+def why_not_fast(model: Any) -> str | None:
+    config = model.config
+    if not type(model).__module__.startswith("transformers.models."):
+        return "it brings its own code"
+    if config.model_type not in ARCHITECTURES:
         return f"the fast path does not know the architecture {config.model_type}"
     if (rotary := config.rope_parameters["rope_type"]) not in _FIXED_ROTARY:
         return f"the fast path does not know {rotary} rotary embeddings"

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from strata.errors import InputError
+from strata.kernels.hardware import warn_of_idle_gpu
 from strata.models.protocol import ModelOptions
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -46,6 +47,8 @@ def read_device(name: str) -> torch.device:
         f"{kind}:{n}" for kind in _GPU_KINDS for n in range(getattr(torch, kind).device_count())
     ]
     if name == "auto":
+        if not gpus:
+            warn_of_idle_gpu(torch)
         return torch.device(gpus[0] if gpus else "cpu")
     if (full := f"{name}:0" if name in _GPU_KINDS else name) in gpus:
         return torch.device(full)

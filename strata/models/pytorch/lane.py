@@ -89,7 +89,8 @@ class CudaLane(Lane):
         graph = torch.cuda.CUDAGraph()
         collecting = gc.isenabled()
         gc.disable()  # a finaliser that frees device memory would spoil the capture
-        graph.capture_begin(self._pool, capture_error_mode="thread_local")
+        with torch.inference_mode(False):  # this makes tensors that the caller's own graphs share
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
         try:
             output = step(*buffers)
         except BaseException:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from strata.errors import ModelError
 from strata.models.protocol import Model, ModelOptions
 from strata.models.pytorch import checkpoint
 from strata.models.pytorch.assembly import assemble, state_versions, why_not_fast
@@ -24,9 +25,9 @@ def load_model(options: ModelOptions) -> Model:
     dtype = read_dtype(options.dtype, [share.device for share in shares], config.dtype)
     outline = checkpoint.outline(config, options, dtype)
     quantisation = getattr(config, "quantization_config", None)
-    placement = plan(outline, shares, options, _weight_scale(quantisation, dtype))
+    placement = _plan(outline, shares, options, _weight_scale(quantisation, dtype))
     devices = _device_map(outline, placement)
-    if reason := "it is quantised" if quantisation else why_not_fast(outline.config):
+    if reason := "it is quantised" if quantisation else why_not_fast(outline):
         model = checkpoint.read_weights(options, dtype, devices)
         _log.warning(
             f"{options.model} runs through transformers' own cache, uncaptured and one slot at "
@@ -38,7 +39,7 @@ def load_model(options: ModelOptions) -> Model:
     return assemble(model, placement, options)
 
 
-def plan(outline: Any, shares: list[Share], options: ModelOptions, scale: float = 1) -> Placement:
+def _plan(outline: Any, shares: list[Share], options: ModelOptions, scale: float) -> Placement:
     config = outline.config.get_text_config()
     versions = state_versions(options.slots, len(shares))
     layers = _layers(outline)[1]
@@ -86,6 +87,8 @@ def _weight_scale(quantisation: Any, dtype: torch.dtype) -> float:
 def _layers(outline: nn.Module) -> tuple[str, nn.ModuleList]:
     modules = outline.named_modules()
     lists = [(name, module) for name, module in modules if isinstance(module, nn.ModuleList)]
+    if not any(module for _, module in lists):
+        raise ModelError("the model's config.json describes no layers")
     return max(lists, key=lambda pair: _bytes(pair[1]))
 
 

@@ -1,5 +1,6 @@
 """The operators in plain PyTorch, for any device. They visit a batch's feeds one by one."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -18,7 +19,16 @@ def add_norm(hidden: Tensor, update: Tensor, norm: Norm) -> tuple[Tensor, Tensor
 
 
 def _normalised(rows: Tensor, norm: Norm) -> Tensor:
-    return torch.rms_norm(rows.float(), norm.weight.shape, *norm).to(rows.dtype)
+    # Half the steps of `torch.rms_norm`, and for a few rows each step costs the same.
+    lengths = torch.linalg.vector_norm(rows, dim=-1, keepdim=True, dtype=torch.float32)
+    epsilon = _constant(norm.epsilon, rows.device)
+    squares = torch.addcmul(epsilon, lengths, lengths, value=1 / rows.shape[-1])
+    return (rows * squares.rsqrt_()).mul_(norm.weight).to(rows.dtype)
+
+
+@cache
+def _constant(value: float, device: torch.device) -> Tensor:
+    return torch.tensor(value, device=device)
 
 
 def silu_gate(gate_up: Tensor) -> Tensor:
@@ -53,9 +63,9 @@ def _rotate(heads: Tensor, rotary: Tensor) -> None:
 def _attend_feed(heads: Tensor, span: Span, layer: Attention, batch: Batch) -> Tensor:
     count, start = heads.shape[0], span.after.length
     first = max(0, start + 1 - layer.window)
-    cache = layer.cache[span.feed.slot, :, :, first : start + count]
+    held = layer.cache[span.feed.slot, :, :, first : start + count]
     fresh = heads[:, layer.heads : layer.heads + 2 * layer.kv_heads]
-    cache[:, :, -count:] = fresh.unflatten(1, (2, -1)).permute(1, 2, 0, 3)
+    held[:, :, -count:] = fresh.unflatten(1, (2, -1)).permute(1, 2, 0, 3)
     if (key := (span.feed.slot, layer.window)) not in batch.masks:
         batch.masks[key] = _mask(count, start - first, layer) if count > 1 else None
     # The heads of a group become more query rows, so that their keys are read once.
@@ -63,7 +73,7 @@ def _attend_feed(heads: Tensor, span: Span, layer: Attention, batch: Batch) -> T
         heads[:, : layer.heads].transpose(0, 1).reshape(1, layer.kv_heads, -1, layer.head_size)
     )
     mixed = functional.scaled_dot_product_attention(
-        queries, cache[:1], cache[1:], batch.masks[key], scale=layer.scale
+        queries, held[:1], held[1:], batch.masks[key], scale=layer.scale
     )
     return mixed.reshape(layer.heads, count, -1).transpose(0, 1).reshape(count, -1)
 

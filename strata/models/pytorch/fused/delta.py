@@ -15,25 +15,30 @@ from strata.models.pytorch.fused.rowwise import inverse_rms
 from strata.models.pytorch.layers import DeltaNet
 
 _VALUE_BLOCK = 16
-_LOG_BLOCK = 1024
 
 
 def delta_rule(projected: Tensor, layer: DeltaNet, batch: Batch) -> Tensor:
     columns, (tokens, width) = batch.columns, projected.shape
     mixed = projected.new_zeros(tokens, layer.heads, layer.value_size)
-    shared = (
-        *(projected, layer.logs, columns.rank, columns.left),
-        *(columns.drafts, columns.source, columns.replay, columns.target),
-        *(width, layer.logged, layer.logs.shape[1], layer.lookback),
-    )
-    _recur[tokens, layer.heads, triton.cdiv(layer.value_size, _VALUE_BLOCK)](
-        *shared,
-        *(layer.states, layer.taps, layer.decay, layer.decay_bias, mixed),
-        *(layer.key_heads, layer.heads, layer.key_size, layer.value_size),
-        *(triton.next_power_of_2(layer.key_size), _VALUE_BLOCK),
+    blocks = triton.cdiv(layer.value_size, _VALUE_BLOCK)
+    log_block = triton.next_power_of_2(triton.cdiv(layer.logged, layer.heads * blocks))
+    _recur[tokens, layer.heads, blocks](
+        *(projected, mixed, layer.states, layer.logs, layer.taps, layer.decay, layer.decay_bias),
+        *(columns.rank, columns.left, columns.drafts),
+        *(columns.source, columns.replay, columns.target),
+        width=width,
+        logged=layer.logged,
+        log_rows=layer.logs.shape[1],
+        lookback=layer.lookback,
+        key_heads=layer.key_heads,
+        heads=layer.heads,
+        key_size=layer.key_size,
+        value_size=layer.value_size,
+        key_block=triton.next_power_of_2(layer.key_size),
+        value_block=_VALUE_BLOCK,
+        log_block=log_block,
         num_warps=2,
     )
-    _log[tokens, triton.cdiv(layer.logged, _LOG_BLOCK)](*shared, _LOG_BLOCK)
     return mixed
 
 
@@ -64,7 +69,12 @@ def _convolved(
 @triton.jit
 def _recur(
     projected: tl.tensor,
+    mixed: tl.tensor,
+    states: tl.tensor,
     logs: tl.tensor,
+    taps: tl.tensor,
+    decays: tl.tensor,
+    decay_biases: tl.tensor,
     ranks: tl.tensor,
     lefts: tl.tensor,
     drafts: tl.tensor,
@@ -75,17 +85,13 @@ def _recur(
     logged: tl.constexpr,
     log_rows: tl.constexpr,
     lookback: tl.constexpr,
-    states: tl.tensor,
-    taps: tl.tensor,
-    decays: tl.tensor,
-    decay_biases: tl.tensor,
-    mixed: tl.tensor,
     key_heads: tl.constexpr,
     heads: tl.constexpr,
     key_size: tl.constexpr,
     value_size: tl.constexpr,
     key_block: tl.constexpr,
     value_block: tl.constexpr,
+    log_block: tl.constexpr,
 ) -> None:
     """Some value columns of one head, for the feed that starts at this token."""
     token, head = tl.program_id(0), tl.program_id(1)
@@ -96,6 +102,8 @@ def _recur(
     end = earlier + tl.load(lefts + token)
     last_sure = end - tl.load(drafts + token) - 1
     feed = (logs + source * log_rows * logged, logged, earlier, projected + token * width, width)
+    log = logs + target * log_rows * logged
+    _copy_inputs(feed, last_sure + 1 - lookback, end, log, logged, log_block)
 
     keys = tl.arange(0, key_block)
     values = tl.program_id(2) * value_block + tl.arange(0, value_block)
@@ -127,31 +135,17 @@ def _recur(
 
 
 @triton.jit
-def _log(
-    projected: tl.tensor,
-    logs: tl.tensor,
-    ranks: tl.tensor,
-    lefts: tl.tensor,
-    drafts: tl.tensor,
-    sources: tl.tensor,
-    replays: tl.tensor,
-    targets: tl.tensor,
-    width: tl.constexpr,
+def _copy_inputs(
+    feed: tl.tuple,
+    first: tl.tensor,
+    end: tl.tensor,
+    log: tl.tensor,
     logged: tl.constexpr,
-    log_rows: tl.constexpr,
-    lookback: tl.constexpr,
     block: tl.constexpr,
 ) -> None:
-    """Copy a feed's drafts, and the lookback before them, into its new version."""
-    token = tl.program_id(0)
-    if (tl.load(ranks + token) != 0) | (tl.load(lefts + token) == 0):
-        return
-    source, target = tl.load(sources + token).to(tl.int64), tl.load(targets + token).to(tl.int64)
-    earlier = lookback + tl.load(replays + token)
-    feed = (logs + source * log_rows * logged, logged, earlier, projected + token * width, width)
-    count = lookback + tl.load(drafts + token)
-    first = earlier + tl.load(lefts + token) - count
-    columns = tl.program_id(1) * block + tl.arange(0, block)
-    for row in range(count):
-        entry = tl.load(_input(feed, first + row) + columns, columns < logged)
-        tl.store(logs + (target * log_rows + row) * logged + columns, entry, columns < logged)
+    """The programs of a feed copy a block of columns each."""
+    program = tl.program_id(1) * tl.num_programs(2) + tl.program_id(2)
+    columns = program * block + tl.arange(0, block)
+    for number in range(first, end):
+        entry = tl.load(_input(feed, number) + columns, columns < logged)
+        tl.store(log + (number - first) * logged + columns, entry, columns < logged)
