@@ -13,8 +13,8 @@ wheels=$cache/wheel-$({ uname -m; grep -m1 -E '^(flags|Features)' /proc/cpuinfo 
 
 pip() { "$python" -m pip --quiet --disable-pip-version-check "$@"; }
 
-# llama.cpp's converter imports sentencepiece; the build needs the others.
-pip install sentencepiece gguf scikit-build-core cmake ninja
+# llama.cpp's converter imports the first two; the build needs the others.
+pip install requests sentencepiece scikit-build-core cmake ninja
 PATH=$(cd "$(dirname "$(command -v "$python")")" && pwd):$PATH
 
 if [ ! -d "$source" ]; then
@@ -34,6 +34,6 @@ if ! pip install --no-index "llama-cpp-python>=$version" 2>/dev/null; then
   pip install "$wheels"/*.whl
 fi
 
-export LLAMA_CPP_SOURCE=$source/vendor/llama.cpp OMP_NUM_THREADS=1
+export LLAMA_CPP_SOURCE=$source/vendor/llama.cpp OMP_NUM_THREADS=1 TQDM_DISABLE=1
 "$python" -m tests.support.gguf_files
 "$python" -m pytest -m gguf -n "${JOBS:-2}" --dist loadfile tests/gguf "$@"

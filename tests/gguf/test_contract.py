@@ -1,4 +1,4 @@
-"""The contract that the PyTorch runner meets, with transformers on the same weights as reference."""
+"""The PyTorch runner's contract, with transformers on the same weights as reference."""
 
 import numpy as np
 import pytest

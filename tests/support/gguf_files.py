@@ -12,6 +12,7 @@ import runpy
 import shutil
 import sys
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -25,12 +26,12 @@ QUANTISATIONS = ["Q8_0", "Q4_K_M"]
 # One for each kind of memory in llama.cpp: K/V, sliding window, hybrid, recurrent.
 SEEDED = {
     "llama": {},
-    "gemma3": dict(
-        num_hidden_layers=6,
-        layer_types=["sliding_attention"] * 5 + ["full_attention"],
-        query_pre_attn_scalar=16,
-    ),
-    "qwen3.5": dict(head_dim=32, linear_value_head_dim=16, full_attention_interval=2),
+    "gemma3": {
+        "num_hidden_layers": 6,
+        "layer_types": ["sliding_attention"] * 5 + ["full_attention"],
+        "query_pre_attn_scalar": 16,
+    },
+    "qwen3.5": {"head_dim": 32, "linear_value_head_dim": 16, "full_attention_interval": 2},
     "mamba": {},
 }
 
@@ -50,9 +51,21 @@ def seeded(kind):
     return _kept(f"{kind}-{_recipe()}", lambda path: convert_seeded(kind, path, *flags))
 
 
-def convert_seeded(kind, target, *flags, generation=None):
+def k_quant():
+    """A seeded Q4_K_M file. K-quants need widths that 256 divides, and SmolLM2's is 576."""
+
+    def make(path):
+        widths = {"hidden_size": 256, "intermediate_size": 256, "head_dim": 64}
+        convert_seeded("llama", full := path.with_suffix(".f32"), **widths)
+        quantise(full, path, "Q4_K_M")
+        full.unlink()
+
+    return _kept(f"k-quant-{_recipe()}", make)
+
+
+def convert_seeded(kind, target, *flags, generation=None, **changes):
     with tempfile.TemporaryDirectory() as folder:
-        seeded_model(kind).save_pretrained(folder)
+        seeded_model(kind, **changes).save_pretrained(folder)
         for file in Path(_smol_folder()).glob("tokenizer*"):
             shutil.copy(file, folder)
         Path(folder, "generation_config.json").write_text(json.dumps(generation or {}))
@@ -64,19 +77,28 @@ def _recipe():
     return hashlib.sha256(sources).hexdigest()[:12]
 
 
-def seeded_model(kind):
+def seeded_model(kind, **changes):
     from tests.support.seeded import build
 
     # The converter accepts only tokenizers that it knows, so the vocabulary is SmolLM2's.
-    return build(kind, vocab_size=49152, **SEEDED[kind])
+    return build(kind, vocab_size=49152, **SEEDED[kind] | changes)
 
 
-def poisoned(snapshot):
-    """A copy with real NaN in its last number: a value of the last token, or recurrent state."""
+def poisoned(snapshot, nbytes=2):
+    """A copy with real NaN in its last bytes: a value of the last token, or recurrent state."""
     state = snapshot.state.copy()
     end = state.nonzero()[0][-1] + 1  # the counts of empty slots may follow
-    state[end - 2 : end] = 0xFF
+    state[end - nbytes : end] = 0xFF
     return dataclasses.replace(snapshot, state=state)
+
+
+def poison_weights(file, name):
+    """Write NaN over one row of a tensor, in place."""
+    with _llama_cpp_source():
+        from gguf import GGUFReader
+
+    (tensor,) = (each for each in GGUFReader(file, "r+").tensors if each.name == name)
+    tensor.data[0] = 0xFF
 
 
 def quantise(source, target, quantisation):
@@ -92,14 +114,22 @@ def _smol_folder():
 
 
 def _convert(folder, target, *flags):
+    with _llama_cpp_source() as source:
+        script = f"{source}/convert_hf_to_gguf.py"
+        arguments = [script, str(folder), "--outtype", "f32", "--outfile", str(target), *flags]
+        # In this process, so that several conversions import PyTorch once.
+        with mock.patch("sys.argv", arguments):
+            runpy.run_path(script, run_name="__main__")
+
+
+@contextmanager
+def _llama_cpp_source():
+    """The converter needs the `gguf` package beside it, which is newer than PyPI's."""
     found = sorted(_CACHE.glob("llama-cpp-python-*/llama_cpp_python-*/vendor/llama.cpp"))
     source = os.environ.get("LLAMA_CPP_SOURCE") or (found and str(found[-1]))
     assert source, "run ci/gguf.sh, or set LLAMA_CPP_SOURCE to a checkout of llama.cpp"
-    script = f"{source}/convert_hf_to_gguf.py"
-    arguments = [script, str(folder), "--outtype", "f32", "--outfile", str(target), *flags]
-    # In this process, so that several conversions import PyTorch once.
-    with mock.patch("sys.argv", arguments), mock.patch("sys.path", [source, *sys.path]):
-        runpy.run_path(script, run_name="__main__")
+    with mock.patch("sys.path", [source, f"{source}/gguf-py", *sys.path]):
+        yield source
 
 
 def _kept(name, make):
@@ -116,4 +146,4 @@ if __name__ == "__main__":
     import logging
 
     logging.disable(logging.WARNING)
-    print(*map(smol, ["F32", *QUANTISATIONS]), *map(seeded, SEEDED), sep="\n")
+    print(*map(smol, ["F32", *QUANTISATIONS]), *map(seeded, SEEDED), k_quant(), sep="\n")

@@ -149,7 +149,7 @@ def test_a_role_token_is_guarded_though_it_is_not_flagged_special(pieces):
 
 
 def test_a_key_that_shares_a_control_tokens_name_reaches_the_template(pieces_folder):
-    tokenizer = load_tokenizer(pieces_folder, chat_template="\ufeff{{ messages[0].tool_calls[0] }}")
+    tokenizer = load_tokenizer(pieces_folder, chat_template="{{ messages[0].tool_calls[0] }}")
     assert tokenizer.decode(tokenizer.chat([user("") | {"tool_calls": ["hi"]}])) == "hi"
 
 

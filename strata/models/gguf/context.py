@@ -54,6 +54,7 @@ class Context:
         logits = np.empty((rows, self.vocab), np.float32)
         if rows:
             ctypes.memmove(logits.ctypes.data, api.llama_get_logits(self._handle), logits.nbytes)
+        _restore_nan(logits)
         return logits
 
     def forget(self, slot: int, length: int) -> bool:
@@ -96,6 +97,17 @@ class Context:
             index = api.llama_batch_ext_add_token(self._batch, feed.slot, token)
             api.llama_batch_ext_set_pos(self._batch, index, ctypes.c_int32(start + offset))
             api.llama_batch_ext_set_output_logits(self._batch, index, offset >= first_row)
+
+
+def _restore_nan(logits: NDArray[np.float32]) -> None:
+    """ggml rounds a NaN hidden state to zeros before it multiplies K-quant weights.
+
+    Most 2- to 6-bit files have such an output layer. Their poison is a row of zeros, which would
+    pass any check and pick token 0 for ever.
+    """
+    for row in logits:
+        if not row[0] and not row.any():
+            row[:] = np.nan
 
 
 def _free(weights: Weights, context: int, batch: int) -> None:

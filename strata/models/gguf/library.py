@@ -16,6 +16,7 @@ OLDEST_VERSION = (0, 3, 38)
 
 _INSTALL = "install Strata's `gguf` extra, or run: pip install --upgrade llama-cpp-python"
 _ERROR_LEVEL = 4  # GGML_LOG_LEVEL_ERROR
+_GPU_TYPES = (1, 2)  # GGML_BACKEND_DEVICE_TYPE_GPU and _IGPU
 
 _log = logging.getLogger(__name__)
 _errors: deque[str] = deque(maxlen=16)
@@ -36,7 +37,7 @@ def llama() -> Any:
         raise ModelError(f"llama-cpp-python is installed but does not load: {error}") from error
     if tuple(map(int, re.findall(r"\d+", module.__version__))) < OLDEST_VERSION:
         raise ModelError(f"llama-cpp-python {module.__version__} is too old: {_INSTALL}")
-    module.llama_log_set(_on_log, None)
+    module.llama_log_set(_LOG_CALLBACK, None)
     module.llama_backend_init()
     return module
 
@@ -82,9 +83,6 @@ def gpu_devices() -> list[tuple[str, str]]:
     ]
 
 
-_GPU_TYPES = (1, 2)  # GGML_BACKEND_DEVICE_TYPE_GPU and _IGPU
-
-
 def _accelerator_backends() -> list[str]:
     registries = [_ggml("reg_get", ctypes.c_void_p, index) for index in range(_count("reg"))]
     names = [_text("reg_name", registry) for registry in registries]
@@ -107,9 +105,11 @@ def _ggml(function: str, result: Any, *arguments: int) -> Any:
     return prototype((f"ggml_backend_{function}", library))(*arguments)
 
 
-@ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)
 def _on_log(level: int, text: bytes, _user_data: int | None) -> None:
     line = " ".join(text.decode(errors="replace").split())
     _log.debug("%s", line)
     if level == _ERROR_LEVEL:
         _errors.append(line)
+
+
+_LOG_CALLBACK = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.c_char_p, ctypes.c_void_p)(_on_log)

@@ -24,7 +24,6 @@ def load_tokenizer(
 
         tokenizer = read_pretrained(name, trust_remote_code)
     if chat_template is not None:
-        source = chat_template.removeprefix("\N{BYTE ORDER MARK}")
-        tokenizer.template = ChatTemplate({"default": source}, tokenizer.template.variables)
+        tokenizer.template = ChatTemplate({"default": chat_template}, tokenizer.template.variables)
         tokenizer.template.check()
     return tokenizer

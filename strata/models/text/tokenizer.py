@@ -1,6 +1,6 @@
 """A model's way between text and token ids, whatever kind of file it came from."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any, Protocol
 
@@ -20,7 +20,7 @@ class Vocabulary(Protocol):
     """What differs between the `tokenizers` library and llama.cpp."""
 
     size: int
-    controls: Mapping[str, int]
+    controls: dict[str, int]
     """The special tokens, by their spelling."""
 
     def encode(self, text: str, *, controls: bool, framed: bool = False) -> list[int]:
