@@ -1,9 +1,7 @@
 """Real engines on a real Ray cluster of two nodes. Run by ci/ray.sh, which cuts the network off."""
 
-import os
 import secrets
 import socket
-import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -17,72 +15,66 @@ from tests.support.served import FIRE, Served, is_gone, user, wait_for
 
 pytestmark = pytest.mark.ray
 
-HEAD = "127.0.0.1:6379"
 
-
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="module", autouse=True)
 def quiet():
     """An environment in which Ray reports to nobody and probes nothing."""
     up = [name for name, interface in psutil.net_if_stats().items() if interface.isup]
     assert up == ["lo"], "these tests need a network namespace with only loopback: run ci/ray.sh"
-    with tempfile.TemporaryDirectory() as home:
+    assert "ray" not in sys.modules, "Ray reads some of these variables when it is imported"
+    with tempfile.TemporaryDirectory() as home, pytest.MonkeyPatch.context() as patch:
         # Unless this file exists, the head asks three clouds' metadata services where it runs.
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-        yield {
-            "HOME": home,
-            "RAY_TMPDIR": home,
-            "RAY_AUTH_MODE": "token",
-            "RAY_AUTH_TOKEN": secrets.token_hex(32),
-            "RAY_USAGE_STATS_ENABLED": "0",
-            "RAY_USAGE_STATS_REPORT_URL": "off",  # it would still report that reports are off
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or it finds its address by way of 8.8.8.8
-        }
+        patch.setenv("HOME", home)
+        patch.setenv("RAY_TMPDIR", home)
+        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        patch.setenv("RAY_USAGE_STATS_REPORT_URL", "off")  # it still reports that reports are off
+        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # or it seeks a route to 8.8.8.8
+        patch.setenv("RAY_AUTH_MODE", "token")
+        patch.setenv("RAY_AUTH_TOKEN", secrets.token_hex(32))
+        patch.setenv("RAY_raylet_start_wait_time_s", "120")
+        patch.setenv("RAY_enable_worker_prestart", "0")
+        yield
 
 
-def start_node(env, *flags):
-    resources = ["--num-cpus=2", "--num-gpus=0", "--object-store-memory=80000000"]
-    command = [Path(sys.executable).with_name("ray"), "start", "--block", "--disable-usage-stats"]
-    command += ["--node-ip-address=127.0.0.1", *resources, *flags]
-    node = psutil.Popen(command, env=os.environ | env, stdout=subprocess.DEVNULL)
-    wait_for(lambda: is_gone(node) or any(each.name() == "raylet" for each in descendants(node)))
-    assert not is_gone(node)
-    return node
+@pytest.fixture(scope="module")
+def cluster():
+    from ray.cluster_utils import Cluster
+
+    size = {"num_cpus": 2, "num_gpus": 0, "object_store_memory": 80_000_000}
+    cluster = Cluster()
+    cluster.add_node(include_dashboard=False, **size)
+    cluster.add_node(**size)
+    yield cluster
+    for node in cluster.list_all_nodes():
+        node.kill_all_processes(check_alive=False, allow_graceful=False)
 
 
-def descendants(node):
-    return [child for child in node.children(recursive=True) if not is_gone(child)]
+@pytest.fixture(scope="module")
+def nodes(cluster):
+    """The head's raylet and the worker's, from which a node's actors and engines descend."""
+    nodes = [cluster.head_node, *cluster.worker_nodes]
+    return [psutil.Process(node.all_processes["raylet"][0].process.pid) for node in nodes]
+
+
+@pytest.fixture(scope="module")
+def server(cluster):
+    from tests.support.seeded import folder
+
+    flags = (f"--ray={cluster.address}", "--replicas=2", "--spec=1", "--nan-inject=100")
+    with Served(*flags, model=folder()) as served:
+        yield served
 
 
 def engines_on(node):
-    return [child for child in descendants(node) if "engine" in child.cmdline()]
+    alive = [child for child in node.children(recursive=True) if not is_gone(child)]
+    return [child for child in alive if "engine" in child.cmdline()]
 
 
 def kill(node):
-    with suppress(psutil.NoSuchProcess):
-        for process in [node, *descendants(node)]:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-    node.wait()
-
-
-@pytest.fixture(scope="module")
-def nodes(quiet):
-    started = [start_node(quiet, "--head", "--port=6379", "--include-dashboard=false")]
-    try:
-        started.append(start_node(quiet, f"--address={HEAD}"))
-        yield started
-    finally:
-        for node in started:
-            kill(node)
-
-
-@pytest.fixture(scope="module")
-def server(quiet, nodes):
-    from tests.support.seeded import folder
-
-    flags = (f"--ray={HEAD}", "--replicas=2", "--spec=1", "--nan-inject=100")
-    with Served(*flags, model=folder(), env=quiet) as served:
-        yield served
+    for process in [node, *node.children(recursive=True)]:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 def ask(server, content, max_tokens=2):
@@ -135,11 +127,11 @@ def test_a_killed_node_loses_no_unstarted_request_and_its_replica_comes_back(ser
 @pytest.mark.parametrize(
     ("address", "words"), [(None, "no Ray cluster answers"), ("local", "HOST:PORT or auto")]
 )
-def test_a_cluster_that_does_not_answer_gets_one_message(quiet, address, words):
+def test_a_cluster_that_does_not_answer_gets_one_message(address, words):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         address = address or f"127.0.0.1:{closed.getsockname()[1]}"
-        with Served(f"--ray={address}", env=quiet, wait=False) as server:
+        with Served(f"--ray={address}", wait=False) as server:
             assert server.process.wait(30) != 0
             assert words in server.log and server.log.count("\n") == 1
 
