@@ -94,7 +94,7 @@ def poisoned(snapshot, nbytes=2):
 
 def poison_weights(file, name):
     """Write NaN over one row of a tensor, in place."""
-    with _llama_cpp_source():
+    with llama_cpp_source():
         from gguf import GGUFReader
 
     (tensor,) = (each for each in GGUFReader(file, "r+").tensors if each.name == name)
@@ -114,7 +114,7 @@ def _smol_folder():
 
 
 def _convert(folder, target, *flags):
-    with _llama_cpp_source() as source:
+    with llama_cpp_source() as source:
         script = f"{source}/convert_hf_to_gguf.py"
         arguments = [script, str(folder), "--outtype", "f32", "--outfile", str(target), *flags]
         # In this process, so that several conversions import PyTorch once.
@@ -123,7 +123,7 @@ def _convert(folder, target, *flags):
 
 
 @contextmanager
-def _llama_cpp_source():
+def llama_cpp_source():
     """The converter needs the `gguf` package beside it, which is newer than PyPI's."""
     found = sorted(_CACHE.glob("llama-cpp-python-*/llama_cpp_python-*/vendor/llama.cpp"))
     source = os.environ.get("LLAMA_CPP_SOURCE") or (found and str(found[-1]))
