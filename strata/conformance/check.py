@@ -13,7 +13,7 @@ from strata.conformance.rounds import round_of
 from strata.errors import BackendError
 from strata.kernels.backends import REFERENCE, Backend, open_backend
 
-FIRST_ROUND_DIGEST = "1-7c7b59e111405b7779222a0c"
+FIRST_ROUND_DIGEST = "1-c0a5228f94030aa21764f86e"
 """What this release gives on any machine. It holds the reference itself to account."""
 
 _DIGEST_FORMAT = 1

@@ -1,4 +1,4 @@
-"""The seeded cases of `strata check`. A round covers every feature, and draws about 10,000 tokens."""
+"""The seeded cases of `strata check`. Each round covers every feature."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -34,14 +34,23 @@ _EXTREMES = (Sampling(temperature=0), Sampling(temperature=1e-40), Sampling(temp
 
 
 def round_of(number: int) -> Iterator[Case]:
-    dice = Dice(number)
+    """The first draws about 10,000 tokens, and each later one five times as many."""
+    dice, scale = Dice(number), 5 if number else 1
     for dtype, guard in PROGRAMS:
         for vocab in _MIXED_VOCABS:
             yield _mixed(dice, dtype, guard, vocab, windows=2)
+        yield _every_weight(dice, dtype, guard)
     yield _mixed(dice, *dice.choose(PROGRAMS), _LARGE_VOCABS[number % len(_LARGE_VOCABS)], 1)
     for vocab, draws in _DRAWS_BY_VOCAB.items():
         for sampling in _FILTERS:
-            yield _repeated(dice, sampling, vocab, draws)
+            yield _repeated(dice, sampling, vocab, draws * scale)
+
+
+def _every_weight(dice: Dice, dtype: str, guard: bool) -> Case:
+    """An error in a weight's last bit shows here at once, and in one draw of millions."""
+    bits = inputs.logit_bits(dice, "flat", dtype, 8192)
+    windows = [_plain_window(dice, Sampling(temperature=0.7))]
+    return Case(bits=bits[None], dtype=dtype, guard=guard, windows=windows, export=True)
 
 
 def _repeated(dice: Dice, sampling: Sampling, vocab: int, draws: int) -> Case:
@@ -62,7 +71,6 @@ def _mixed(dice: Dice, dtype: str, guard: bool, vocab: int, windows: int) -> Cas
         layout=dice.choose(_LAYOUTS),
         guard=guard,
         allow_neg_inf=dice.one_in(2),
-        # Exported weights show an error in the last bit, which one draw in millions would.
         export=chosen[0].draft_probabilities is None and dice.one_in(2),
     )
 

@@ -59,7 +59,7 @@ def torch_mismatch(torch: Any) -> str | None:
     makers, build = gpu_makers(), torch_build(torch)
     if not makers or torch.cuda.device_count() or torch.xpu.device_count():
         return None
-    maker = makers[0]
+    maker = next((each for each in makers if each.build == build), makers[0])
     if maker.build == build:
         return (
             f"PyTorch's {build} build finds no {maker.name} GPU, though one is plugged in:"

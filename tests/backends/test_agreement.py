@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 
 from strata.conformance.case import Layout, lay_out, run, run_on
-from strata.kernels.backends import REFERENCE, open_backend
-from strata.kernels.launcher import DevicePicker
+from strata.kernels.backends import REFERENCE, Backend, open_backend
 from strata.kernels.program import Shape
 from tests.backends.fences import fenced
+from tests.backends.pickers import picker_for
 from tests.backends.strategies import cases
 
 # Each line is one build of the kernels, so `-k` can spare a slow compiler some of them.
@@ -47,10 +47,7 @@ def test_agrees_with_the_reference(backend, build, pytestconfig):
 def _run_between_fences(case, backend, shape):
     """Twice, since a launch must leave its buffers fit for the next."""
     device = fenced(open_backend(backend).device)
-    if shape and device.max_threads < shape.threads:
-        shape = replace(Shape.fitting(device.max_threads), scan_steps=shape.scan_steps)
-    picker = DevicePicker(backend, device, case.vocab, case.rows, case.guard, shape)
-    logits = lay_out(case, device)
+    picker, logits = picker_for(case, Backend(backend, device), shape), lay_out(case, device)
     before = _bytes_of(logits, device)
     outcomes = [run_on(case, picker, logits) for _ in range(2)]
     assert _bytes_of(logits, device) == before

@@ -1,6 +1,7 @@
 """Any OpenCL device, through pyopencl. It has one queue, and takes no notice of streams."""
 
 import ctypes
+import os
 import threading
 import warnings
 from collections.abc import Sequence
@@ -45,7 +46,8 @@ class OpenclDevice:
 
     def compile(self, source: str, names: Sequence[str]) -> list[Any]:
         device = self._device
-        key = (device.platform.version, device.name, device.driver_version, source)
+        options = os.environ.get("PYOPENCL_BUILD_OPTIONS", "")
+        key = (device.platform.version, device.name, device.driver_version, options, source)
         try:
             with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
                 binary = cached(key, lambda: self._binary(source))

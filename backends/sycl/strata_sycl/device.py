@@ -66,14 +66,12 @@ class SyclDevice:
         if not view.device.startswith("xpu"):
             return None
         queue = self._queues.latest
-        first_byte = {"version": 1, "data": (view.address, True), "shape": (1,), "typestr": "|u1"}
-        first_byte["syclobj"] = queue.sycl_context
         try:
-            owner = SimpleNamespace(__sycl_usm_array_interface__=first_byte, view=view)
-            memory = dpctl.memory.as_usm_memory(owner)
-        except ValueError:  # of another context
+            memory = _first_byte(view, queue)
+        except ValueError:  # of another context, which the next call would abort on
             return None
-        return UsmBuffer(view.address, memory) if memory.sycl_device == queue.sycl_device else None
+        is_ours = _first_byte(view, queue.sycl_context).sycl_device == queue.sycl_device
+        return UsmBuffer(view.address, memory) if is_ours else None
 
     def as_array(self, buffer: Any, shape: tuple[int, int], dtype: str) -> Array:
         return UsmArray.over(buffer.memory, shape, dtype, lambda: self.read(buffer, None))
@@ -106,3 +104,10 @@ class SyclDevice:
         if isinstance(buffer.memory, dpctl.memory.MemoryUSMHost):
             return np.frombuffer(buffer.memory, np.uint8)
         return np.asarray(buffer.memory.copy_to_host())
+
+
+def _first_byte(view: View, place: Any) -> Any:
+    """Given a queue dpctl checks the pointer; given a context it finds the pointer's device."""
+    layout = {"version": 1, "data": (view.address, True), "shape": (1,), "typestr": "|u1"}
+    owner = SimpleNamespace(__sycl_usm_array_interface__=layout | {"syclobj": place}, view=view)
+    return dpctl.memory.as_usm_memory(owner)

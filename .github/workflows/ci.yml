@@ -1,0 +1,68 @@
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+concurrency:
+  group: ${{ github.workflow }}-${{ github.ref }}
+  cancel-in-progress: true
+
+jobs:
+  test:
+    name: tests, Python ${{ matrix.python }}
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    strategy:
+      fail-fast: false
+      matrix:
+        python: ["3.11", "3.12", "3.13"]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: ./.github/actions/install
+        with:
+          python: ${{ matrix.python }}
+      - run: make test lint
+      - run: ci/numpy.sh
+
+  cell:
+    name: ${{ matrix.cell }}
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    strategy:
+      fail-fast: false
+      matrix:
+        cell: [opencl, sycl, sycl-gpu-paths, oclgrind, dialects, nvrtc, hiprtc, ocloc, gguf, ray, workflow]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: ./.github/actions/install
+      - if: matrix.cell == 'hiprtc' || matrix.cell == 'workflow'
+        uses: mamba-org/setup-micromamba@v2
+      - if: matrix.cell == 'ray' # it makes namespaces, which Ubuntu forbids by default
+        run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
+      - run: ci/${{ matrix.cell }}.sh
+
+  # The repository variable GPU_BACKENDS lists those that have a runner, as in ["cuda", "hip"].
+  # A runner is labelled with its backend, and its python3 has the vendor's PyTorch and extra.
+  gpu:
+    name: ${{ matrix.backend }} on a GPU
+    if: vars.GPU_BACKENDS != '' && github.event_name != 'pull_request'
+    runs-on: [self-hosted, "${{ matrix.backend }}"]
+    timeout-minutes: 30
+    strategy:
+      fail-fast: false
+      matrix:
+        backend: ${{ fromJSON(vars.GPU_BACKENDS) }}
+    steps:
+      - uses: actions/checkout@v4
+      - run: |
+          python3 -m venv --system-site-packages .venv
+          .venv/bin/pip install -e ".[test]"
+      - run: ci/gpu.sh "$BACKEND"
+        env:
+          BACKEND: ${{ matrix.backend }}

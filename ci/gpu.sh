@@ -1,0 +1,10 @@
+#!/usr/bin/env bash
+# ci/gpu.sh BACKEND: everything that a real card can show. Its extra must be installed.
+. "$(dirname "$0")/cell.sh"
+backend=${1:?name a backend: cuda, hip, sycl or opencl}
+
+strata devices
+strata check --backend "$backend" --draws 1000000
+pytest tests/kernels tests/backends --backend "$backend" -m "not (gpu or sycl)" -n 4 --examples 200
+if [ "$backend" = cuda ]; then pytest -m gpu; fi
+if [ "$backend" = sycl ]; then pytest -m sycl tests/backends; fi

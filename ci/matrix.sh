@@ -1,0 +1,19 @@
+#!/usr/bin/env bash
+# ci/matrix.sh [CELL...]: by default every cell that needs no GPU, JOBS at a time.
+. "$(dirname "$0")/cell.sh"
+
+# The longest first. The two that install into the base environment are kept far apart.
+[ $# -gt 0 ] || set -- gguf sycl sycl-gpu-paths opencl dialects oclgrind ocloc nvrtc hiprtc ray numpy workflow
+
+run_cell() {
+  local log=.cells/$1.log
+  if "ci/$1.sh" >"$log" 2>&1; then
+    printf '%-16s passed in %s s\n' "$1" "$SECONDS"
+  else
+    printf '%s\n%-16s FAILED in %s s; all of its output is in %s\n' "$(tail -n 60 "$log")" "$1" "$SECONDS" "$log"
+    return 1
+  fi
+}
+export -f run_cell
+# shellcheck disable=SC2016
+printf '%s\n' "$@" | xargs -P "${JOBS:-$(nproc)}" -n 1 bash -c 'run_cell "$1"' -

@@ -1,0 +1,62 @@
+"""One row down each path of the threaded kernels: what a slow simulator has time for."""
+
+import numpy as np
+import pytest
+
+from strata.conformance import inputs
+from strata.conformance.case import Case, lay_out, run, run_on
+from strata.conformance.inputs import Dice
+from strata.kernels.backends import REFERENCE, open_backend
+from strata.kernels.history import History
+from strata.kernels.window import Window
+from strata.sampling import Sampling
+from tests.backends.pickers import TWO_TEAMS, picker_for
+
+# With two teams, up to 64 candidates are sorted, 512 listed and 128 chunks live.
+PATHS = {
+    "greedy": ("peaked", 1025, {"temperature": 0}),
+    "unfiltered": ("flat", 1025, {}),
+    "top_p_by_rejection": ("flat", 1025, {"top_p": 0.05}),
+    "min_p": ("peaked", 1025, {"min_p": 0.01}),
+    "sorted": ("peaked", 8193, {"top_k": 20, "top_p": 0.95}),
+    "listed": ("flat", 401, {"top_k": 200, "top_p": 0.9, "min_p": 0.1}),
+    "unlisted": ("tied", 1025, {"top_k": 700, "top_p": 0.9}),
+    "floor_too_high": ("flat", 2049, {"top_k": 17}),
+    "live_list_overflows": ("tied", 33025, {"min_p": 1e-9}),
+}
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_a_pick(backend, path):
+    profile, vocab, settings = PATHS[path]
+    window = Window(sampling=Sampling(seed=1, **settings), position=0)
+    _assert_agreement(backend, _case(profile, vocab, window))
+
+
+@pytest.mark.parametrize("rule", ["match", "probability", "export"])
+def test_a_window_with_every_adjustment(backend, rule):
+    vocab, drafts, dice = 301, [7, 300], Dice(2)
+    window = Window(
+        sampling=Sampling(seed=1, top_k=30, presence_penalty=0.5, logit_bias={7: 9.0, 8: -100}),
+        position=0,
+        drafts=drafts,
+        history=History([1, 299], [8, 256]),
+        mask=np.full((3, 10), ~0b100, np.int32),
+        ban=9,
+    )
+    if rule == "probability":
+        window.draft_probabilities = inputs.probabilities(dice, drafts, vocab)
+    _assert_agreement(backend, _case("flat", vocab, window, export=rule == "export"))
+
+
+def _case(profile, vocab, window, export=False):
+    dice, rows = Dice(1), range(len(window.drafts) + 1)
+    bits = np.stack([inputs.logit_bits(dice, profile, "float32", vocab) for _ in rows])
+    return Case(bits=bits, dtype="float32", windows=[window], export=export)
+
+
+def _assert_agreement(backend, case):
+    chosen = open_backend(backend)
+    outcome = run_on(case, picker_for(case, chosen, TWO_TEAMS), lay_out(case, chosen.device))
+    assert min(outcome.tokens) >= 0
+    assert outcome == run(case, open_backend(REFERENCE))
