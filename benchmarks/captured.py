@@ -11,6 +11,7 @@ import statistics
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from itertools import pairwise
 
 import torch
 
@@ -111,18 +112,24 @@ def peer(shape, ready, turn):
     ids = torch.tensor([prompt(PROMPT)], device="cuda")
     model.generation_config.eos_token_id = None
 
-    def seconds(count):
-        start = time.perf_counter()
-        model.generate(ids, max_new_tokens=count, do_sample=False, cache_implementation="static")
-        torch.cuda.synchronize()
-        return time.perf_counter() - start
+    def rate():
+        """From the median step, so that no cost of starting a call counts against it."""
+        moments = []
 
-    figures = {"seconds for `generate` to give a first reply": seconds(REPLY)}
-    seconds(REPLY), seconds(1)
+        def note(ids, scores):
+            moments.append(time.perf_counter())
+            return scores
+
+        settings = {"do_sample": False, "cache_implementation": "static"}
+        model.generate(ids, max_new_tokens=REPLY, logits_processor=[note], **settings)
+        return 1 / statistics.median(later - earlier for earlier, later in pairwise(moments))
+
+    start = time.perf_counter()
+    rate()
+    figures = {"seconds for `generate` to give a first reply": time.perf_counter() - start}
     ready.wait()
     with turn:
-        rate = typical(lambda: (REPLY - 1) / (seconds(REPLY) - seconds(1)))
-    return figures | {"compiled `generate`, tokens a second": rate}
+        return figures | {"compiled `generate`, tokens a second": typical(rate)}
 
 
 def contest(contestant, shape, ready, turn):

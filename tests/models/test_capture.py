@@ -94,7 +94,8 @@ def test_long_chunks_err_no_more_than_transformers_at_that_precision(kind, dtype
     run(model, Feed(0, ids[:3], 1), Feed(1, ids[512:1024], 0))
     rows = [run(model, Feed(1, ids[1024:1496], 4))]
     rows += [run(model, Feed(1, ids[at : at + 4], 4)) for at in (1496, 1500)]
-    rounded = original.to(getattr(torch, dtype))(torch.tensor([ids]).cuda()).logits[0, -12:]
+    narrow = type(original).from_pretrained(seeded.folder(kind, **WIDE_HEADS), dtype=dtype)
+    rounded = narrow.requires_grad_(False).cuda()(torch.tensor([ids]).cuda()).logits[0, -12:]
     allowed = 2 * np.linalg.norm(rounded.float().cpu().numpy() - exact)
     assert np.linalg.norm(np.vstack(rows) - exact) <= allowed + 2e-4 * np.linalg.norm(exact)
 
