@@ -31,7 +31,8 @@ class Dialect:
             )
         try:
             indexes = range(runtime.getDeviceCount())
-            return [runtime.getDeviceProperties(index)["name"].decode() for index in indexes]
+            names = [runtime.getDeviceProperties(index)["name"].decode() for index in indexes]
+            return [f"{name} (driver API {runtime.driverGetVersion()})" for name in names]
         except RuntimeError as error:
             raise BackendError(
                 f"no {self.maker} GPU answers ({error}): install its driver, or use --backend auto"
