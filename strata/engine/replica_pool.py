@@ -55,8 +55,7 @@ class Pool:
         self.waiting: list[Ticket] = []
         self.running: dict[tuple[int, int], Ticket] = {}
         """By replica and slot."""
-        self.loaded = asyncio.Event()
-        """Every replica has been ready once."""
+        self._settled = asyncio.Event()
         self._router = Router(len(openers))
         self._observer = observer
         self._resume = resume
@@ -64,8 +63,13 @@ class Pool:
 
     @property
     def context(self) -> int:
-        """The least, so that a request can move to any replica."""
+        """The least, so that a request can move anywhere. 0 until every replica has loaded."""
         return min(replica.context for replica in self.replicas)
+
+    async def loaded(self) -> None:
+        await self._settled.wait()
+        if not self.context:
+            raise UnavailableError("the server stopped before its model had loaded")
 
     async def run(self) -> None:
         """Keep the engines alive until cancelled. Raises if one cannot start at all."""
@@ -121,7 +125,7 @@ class Pool:
             for place in [place for place in reversed(self.running) if place[0] == replica.index]:
                 self._move(self.running.pop(place))
         elif self.context:
-            self.loaded.set()
+            self._settled.set()
         self._dispatch()
 
     def _learn(self, replica: Replica, ticket: Ticket, done: Done) -> None:
@@ -183,6 +187,7 @@ class Pool:
 
     def _close(self) -> None:
         self._closed = True
+        self._settled.set()
         self.waiting += self.running.values()
         self.running.clear()
         self._dispatch()

@@ -9,6 +9,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
 
+from strata.errors import StrataError
 from strata.server.apis.body import Body
 from strata.server.apis.chat import ChatBody, ChatWriter
 from strata.server.apis.completions import CompletionsBody, CompletionsWriter
@@ -18,7 +19,7 @@ from strata.server.apis.responses_body import ResponsesBody
 from strata.server.apis.responses_writer import ResponsesWriter
 from strata.server.apis.writer import Writer, to_json
 from strata.server.ask import Json
-from strata.server.failure import Failure
+from strata.server.failure import Failure, as_failure
 from strata.server.gate import Gate
 from strata.server.relay import error_response, json_response
 from strata.server.service import Service
@@ -41,6 +42,7 @@ def create_app(service: Service, *, api_key: str | None, host: str) -> FastAPI:
     _add_models(app, service)
     _add_status(app, service)
     app.exception_handler(HTTPException)(_no_such_route)
+    app.exception_handler(StrataError)(_failed)
     app.add_middleware(Gate, api_key=api_key, host=host)
     if api_key is not None:
         anything = ["*"]
@@ -78,7 +80,7 @@ def _add_status(app: FastAPI, service: Service) -> None:
     async def health() -> Response:
         pool = service.pool
         states = [replica.state for replica in pool.replicas]
-        serves = pool.loaded.is_set() and "ready" in states
+        serves = pool.context and "ready" in states
         report = {"status": "ok" if serves else "unavailable", "replicas": states}
         return Response(to_json(report), 200 if serves else 503, media_type="application/json")
 
@@ -91,6 +93,10 @@ def _takes(body: type[Body]) -> Json:
     """Handlers read their own bodies, within limits and off the event loop."""
     schema = {"$ref": _REFERENCE.format(model=body.__name__)}
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+
+
+async def _failed(request: Request, error: StrataError) -> Response:
+    return error_response(request.scope, as_failure(error))
 
 
 async def _no_such_route(request: Request, error: HTTPException) -> Response:

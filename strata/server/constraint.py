@@ -1,8 +1,10 @@
 """The grammar that holds a reply to a JSON schema, to tool calls, or to either."""
 
+from strata.errors import InputError
 from strata.server.ask import Json, ToolUse
 from strata.server.calls import CallFormat
 from strata.server.lark import ANY_TEXT, Lark
+from strata.server.limits import MAX_SCHEMA_ENTRIES
 from strata.server.splitter import THINK, THINK_END, Thinking
 
 
@@ -10,6 +12,7 @@ def reply_grammar(
     lark: Lark, schema: Json | None, use: ToolUse, form: CallFormat | None, thinking: Thinking
 ) -> str | None:
     """None if the reply is free."""
+    _check_size("the schema", schema)
     answers = [] if schema is None or use.required else [lark.json(schema, strict=True)]
     if form and (use.required or answers):
         answers.append(_calls(lark, use, form))
@@ -28,6 +31,8 @@ def _thought(lark: Lark, thinking: Thinking) -> str:
 
 
 def _after_opener(lark: Lark, use: ToolUse, form: CallFormat) -> str:
+    for tool in use.callable:
+        _check_size(f"the schema of the tool {tool.name}", tool.schema)
     bodies = " | ".join(form.body(tool, lark) for tool in use.callable)
     return lark.rule(f"({bodies}) {lark.marker(form.closer) if form.closer else ''}")
 
@@ -47,3 +52,19 @@ def _text_or_calls(lark: Lark, use: ToolUse, form: CallFormat, thinking: Thinkin
         return rf"{thought} (/[^{{](?s:.*)/ | {_calls(lark, use, form)})"
     call = f"{lark.text_until(form.opener)} {_after_opener(lark, use, form)}"
     return f"{thought} ({call})* {lark.rule(ANY_TEXT)}"
+
+
+def _check_size(name: str, schema: Json | None) -> None:
+    """llguidance recurses along references and properties, and overflows its stack on many."""
+    if _entries(schema) > MAX_SCHEMA_ENTRIES:
+        raise InputError(f"{name} is too large to enforce: over {MAX_SCHEMA_ENTRIES} entries")
+
+
+def _entries(value: object, key: str = "") -> int:
+    """Members and items at every depth, as a measure of the work of compiling them."""
+    if isinstance(value, dict):
+        own = len(value) * (len(value) if key == "patternProperties" else 1)  # compared in pairs
+        return own + sum(_entries(each, name) for name, each in value.items())
+    if not isinstance(value, list) or (key == "enum" and all(isinstance(x, str) for x in value)):
+        return 0  # an enum's words become one pattern
+    return len(value) + sum(map(_entries, value))

@@ -87,12 +87,14 @@ class _Lifetime:
         announcer = asyncio.create_task(self._announce(model))
         await self._until_signal(engines, http)
         self._http.should_exit = True
-        if self._pool.loaded.is_set():
+        if self._pool.context:
             _log.info("stopping: open requests get %g s; a second signal ends them", drain_seconds)
             await self._until_signal(engines, http, seconds=drain_seconds)
-        announcer.cancel()
         engines.cancel()
-        await asyncio.wait([engines])
+        await asyncio.gather(engines, announcer, return_exceptions=True)
+        await asyncio.wait([http], timeout=_LAST_WORDS_SECONDS)
+        for connection in list(self._http.server_state.connections):
+            connection.transport.abort()  # its client neither reads nor sends
         await asyncio.wait([http], timeout=_LAST_WORDS_SECONDS)
         for task in (engines, http):
             if task.done() and not task.cancelled():
@@ -107,7 +109,7 @@ class _Lifetime:
         signalled.cancel()
 
     async def _announce(self, model: str) -> None:
-        await self._pool.loaded.wait()
+        await self._pool.loaded()
         for replica in self._pool.replicas:
             facts = " ".join(f"{key}={value}" for key, value in replica.info.items())
             _log.info("replica %d: context=%d %s", replica.index, replica.context, facts)

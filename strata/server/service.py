@@ -39,7 +39,7 @@ class Service:
         route, began_at = request.scope["route"].path, time.monotonic()
         try:
             raw = await self._read(request)
-            await self.pool.loaded.wait()
+            await self.pool.loaded()
             self._check_queue()  # before the work of tokenising, and again after it
             body, ask, orders = await asyncio.to_thread(self._prepare, kind, raw)
             self._check_queue()
@@ -61,7 +61,7 @@ class Service:
 
     async def model_card(self, name: str) -> Json:
         """With the fields of both vendors."""
-        await self.pool.loaded.wait()
+        await self.pool.loaded()
         openai = {"object": "model", "created": 0, "owned_by": "strata"}
         anthropic = {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
         sizes = dict.fromkeys(("max_model_len", "max_input_tokens"), self.pool.context)

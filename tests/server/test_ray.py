@@ -136,6 +136,12 @@ def test_a_cluster_that_does_not_answer_gets_one_message(address, words):
             assert words in server.log and server.log.count("\n") == 1
 
 
+def test_an_open_address_with_no_key_gets_a_warning():
+    """It is here because only this namespace makes such an address harmless."""
+    with Served("--host=0.0.0.0") as server:
+        assert "anyone who reaches 0.0.0.0" in server.log
+
+
 @pytest.mark.parametrize(
     ("keywords", "available", "each"),
     [

@@ -107,6 +107,8 @@ def test_a_port_in_use_is_named():
 def test_sigterm_drains_until_its_deadline_and_leaves_no_child():
     with Served("--slots=2", "--drain-timeout=2") as server, ThreadPoolExecutor() as pool:
         engines = server.engines()
+        idler = socket.create_connection(("127.0.0.1", server.http.base_url.port))
+        idler.sendall(b"POST /v1/messages HTTP/1.1\r\nhost: localhost\r\ncontent-length: 9\r\n\r\n")
         endless = pool.submit(server.post, slowly("ab"), stream=True)
         short = pool.submit(server.post, slowly("cd"), max_tokens=40)
         wait_for(lambda: server.metric("requests_running") == 2)
@@ -115,6 +117,7 @@ def test_sigterm_drains_until_its_deadline_and_leaves_no_child():
         assert "shutting down" in frames(endless.result())[-1]["error"]["message"]
         assert server.process.wait(10) == 0
         assert all(map(is_gone, engines))
+        idler.close()
 
 
 def test_a_killed_server_leaves_no_child():

@@ -143,3 +143,25 @@ def test_metrics_count_a_request(server):
     accepted = server.metric("accepted_draft_tokens_total")
     server.chat(repeat("abcd"), max_tokens=60)
     assert server.metric("accepted_draft_tokens_total") > accepted + 20
+
+
+def chain(length):
+    links = {f"d{i}": {"$ref": f"#/$defs/d{i + 1}"} for i in range(length)}
+    return {"$defs": links | {f"d{length}": {}}, "$ref": "#/$defs/d0"}
+
+
+@pytest.mark.parametrize(
+    ("schema", "status"),
+    [
+        (chain(990), 200),
+        ({"enum": list(map(str, range(5000)))}, 200),
+        (chain(15_000), 400),
+        ({"patternProperties": {f"^{i}$": {} for i in range(1900)}}, 400),
+        ({"required": list(map(str, range(40_000)))}, 400),
+    ],
+)
+def test_a_schema_that_would_stall_or_crash_the_compiler_is_refused(server, schema, status):
+    form = {"type": "json_schema", "schema": schema}
+    assert server.post("Hi", max_tokens=2, response_format=form).status_code == status
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema, "strict": True}}]
+    assert status == 200 or "tool f" in server.post("Hi", tools=tools).text

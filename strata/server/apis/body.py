@@ -85,7 +85,12 @@ class Function(BaseModel):
     strict: bool | None = None
 
     def tool(self) -> Tool:
-        return Tool(**dict(self) | {"strict": bool(self.strict)})
+        return Tool(
+            name=self.name,
+            description=self.description,
+            parameters=self.parameters,
+            strict=bool(self.strict),
+        )
 
 
 def refuse(what: str) -> NoReturn:
