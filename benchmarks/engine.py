@@ -59,7 +59,7 @@ class Bench:
             for slot in range(self.options.model.slots):
                 model.wipe(slot)
         resolved = EngineOptions.resolve(**self.keywords, **options)
-        return build_engine(resolved, self.model, self.tokenizer, draft and draft.model)
+        return build_engine(resolved, self.model, self.tokenizer, draft.model if draft else None)
 
     def prompt(self, *turns: str, first_role: str = "user") -> list[int]:
         roles = [first_role, *["user", "assistant"] * len(turns)]

@@ -2,15 +2,13 @@
 
 import logging
 import sys
-from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated
 
 import typer
 
+from strata.cli import bench, check, devices, engine, replay, run, serve
 from strata.errors import InputError, StrataError
 
-_COMMANDS = ("run", "serve", "engine", "devices", "check", "replay", "bench")
 _SWITCHES = ("--nan-guard", "--nan-resume", "--loop-break")
 
 app = typer.Typer(
@@ -18,7 +16,8 @@ app = typer.Typer(
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    rich_markup_mode=None,  # boxes would squeeze and cut the help of long flags
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 
 
@@ -40,13 +39,13 @@ def _root(
     """A decode runtime: the same token on every GPU, no NaN poison, no endless loops."""
 
 
-for _name in _COMMANDS:
-    if find_spec(f"strata.cli.{_name}"):
-        _module = import_module(f"strata.cli.{_name}")
-        if _name == "bench":
-            app.add_typer(_module.app, name=_name)
-        else:
-            app.command(_name)(_module.command)
+app.command("run")(run.command)
+app.command("serve")(serve.command)
+app.command("engine")(engine.command)
+app.command("devices")(devices.command)
+app.command("check")(check.command)
+app.command("replay")(replay.command)
+app.add_typer(bench.app, name="bench")
 
 
 def main(arguments: list[str] | None = None) -> None:

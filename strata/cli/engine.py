@@ -6,7 +6,7 @@ from strata.engine.options import EngineOptions
 
 @engine_flags()
 def command(options: EngineOptions) -> None:
-    """Run one engine on standard input and output: text lines of token ids."""
+    """Run one engine on standard input and output."""
     from strata.engine.load import load_engine
     from strata.engine.stdio import serve_stdio
 

@@ -40,11 +40,11 @@ def command(
     sampling: Sampling,
     prompt: Annotated[
         str | None,
-        typer.Argument(metavar="[PROMPT]", help="Left out: read a pipe, or open a chat."),
+        typer.Argument(metavar="PROMPT", help="Left out: read a pipe, or open a chat."),
     ] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt.")] = None,
     max_tokens: Annotated[
-        int | None, typer.Option(metavar="N", help="The longest reply.", show_default="no limit")
+        int | None, typer.Option(metavar="N", help="The longest reply; by default, no limit.")
     ] = None,
     stop: Annotated[
         list[str] | None, typer.Option(metavar="TEXT", help="End before this text. Repeatable.")

@@ -71,6 +71,14 @@ class PromptCache:
     def forget(self, saved: Saved) -> None:
         self.saved = [other for other in self.saved if other is not saved]
 
+    def disown(self, slot: Slot) -> None:
+        """A running slot may not hold what the index says: take nothing more from it."""
+        slot.tainted = True
+        for move in list(self.moves):
+            if isinstance(move, Save) and move.slot == slot.index:
+                self.moves.remove(move)
+                self.forget(move.saved)
+
     def drop_all(self) -> None:
         """After a fire, any state may hold the NaN, even beyond the length that a slot reports."""
         self.saved.clear()

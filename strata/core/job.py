@@ -70,6 +70,7 @@ class Job:
         self._suffix: SuffixDrafter | None = None
         self._last, self._repeats = -1, 0
         for token in self.tokens[request.prompt_length :]:
+            self.banned_windows += self.ban is not None
             self._watch(token)
 
     @property
@@ -83,6 +84,7 @@ class Job:
     def add(self, token: int) -> Cause | None:
         """Take one more token of the reply. Returns why the reply ends with it, if it does."""
         self.tokens.append(token)
+        self.banned_windows += self.ban is not None  # each banned position opens a window
         if token in self._stop_tokens:
             return "eos"
         if self._suffix:

@@ -52,15 +52,11 @@ class Machine:
         elif job := self.running.pop(key, None):
             kept = self.cache.release(job.slot)
             self.events.append((key, job.done(why, kept) if isinstance(why, str) else Failed(why)))
-            if job.breaker and job.breaker.loops:
-                self.log.append(
-                    f"loop break: {job.breaker.loops} loops broken, "
-                    f"{job.banned_windows} windows with a banned copy token"
-                )
+            self._log_loops(job, fired=why == "nonfinite")
 
     def fail(self, job: Job, error: StrataError) -> None:
         """Close a running request and give up its state."""
-        job.slot.tainted = True
+        self.cache.disown(job.slot)
         self.end(job.key, error)
 
     def admit(self) -> None:
@@ -137,7 +133,6 @@ class Machine:
     def _emit(self, job: Job, outcome: Outcome) -> Cause | StrataError | None:
         """Send a window's tokens. Returns why the request ends, if it does."""
         job.windows += 1
-        job.banned_windows += job.ban is not None
         for token in outcome.tokens:
             self.events.append((job.key, token))
             if cause := job.add(token.id):
@@ -145,6 +140,15 @@ class Machine:
             if job.ban is not None:
                 return None  # only a first row gets the ban, so this position must open a window
         return InputError(f"no token left: {outcome.empty}") if outcome.empty else None
+
+    def _log_loops(self, job: Job, fired: bool) -> None:
+        """One line a request: a reply that is about to be resumed leaves it to its second half."""
+        resumes = fired and self.rules.settings.nan_resume and job.request.reply_from is None
+        if job.breaker and job.breaker.loops and not resumes:
+            self.log.append(
+                f"loop break: {job.breaker.loops} loops broken, "
+                f"{job.banned_windows} windows with a banned copy token"
+            )
 
     def _state_must_move(self, in_flight: Sequence[Part]) -> bool:
         at_checkpoint = any(part.end in part.job.checkpoints for part in in_flight)

@@ -16,7 +16,7 @@ class Slot:
     prompt_length: int = 0
     busy: bool = False
     tainted: bool = False
-    """It was running at a fire: nothing may be taken from it, and it is wiped when it ends."""
+    """It ran at a fire, or failed: nothing may be taken from it, and it is wiped at its end."""
 
 
 @dataclass(eq=False, slots=True)

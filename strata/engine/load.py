@@ -25,7 +25,7 @@ _CPU_CHUNK, _GPU_CHUNK = 256, 512
 def load_engine(options: EngineOptions) -> Engine:
     """What is quick to check comes before the weights."""
     if options.settings.backend not in (AUTO, REFERENCE):
-        load_vendor(options.settings.backend)
+        load_vendor(options.settings.backend).devices()
     tokenizer = _tokenizer(options.model.model, options)
     if options.draft_model:
         _check_same_tokens(tokenizer, _tokenizer(options.draft_model, options))

@@ -1,5 +1,7 @@
 """Hypothesis drives the whole policy: slots, cache, drafts, bets, faults and cancellations."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from hypothesis import HealthCheck, Phase, settings
@@ -135,18 +137,17 @@ class EngineUnderTest(RuleBasedStateMachine):
             self.may_fire = True
 
     @precondition(lambda self: self.engine.busy)
-    @rule()
-    def run_out_of_memory(self):
-        self.model.out_of_memory = lambda feeds: True
-        self.step()
-        self.model.out_of_memory = lambda feeds: False
+    @rule(call=st.sampled_from(["begin", "restore", "snapshot"]))
+    def run_out_of_memory(self, call):
+        with mock.patch.object(self.model, call, side_effect=OutOfMemoryError("out of memory")):
+            self.step()
 
     def step(self):
         events = self.engine.step()
         emitting = {key for key, event in events if isinstance(event, Token)}
         for key, event in events:
             self.driver.results[key].add(event)  # refuses an event after the closing one
-            if isinstance(event, Reused):
+            if isinstance(event, Reused) and key in self.engine.machine.running:
                 self.check_reuse(key, event.count)
             elif isinstance(event, Done) and event.cause == "nonfinite":
                 assert self.may_fire

@@ -145,3 +145,18 @@ def test_a_snapshot_that_finds_no_memory_only_costs_its_reuse():
     run.run([21] * 30)
     again = run.run([20] * 30)
     assert (again.reused, again.tokens) == (0, first.tokens)
+
+
+def test_a_restore_that_finds_no_memory_fails_only_its_request():
+    def refuse_once(*arguments):
+        del run.model.restore
+        raise OutOfMemoryError("out of memory")
+
+    run = Driver(scripted_engine(babbles, slots=2))
+    for first in (20, 21, 22):
+        run.run([first] * 30)
+    run.model.restore = refuse_once
+    failed, twin = run.submit([20] * 30), run.submit([20] * 30)
+    run.finish()
+    assert isinstance(failed.end.error, OutOfMemoryError)
+    assert twin.tokens == run.run([20] * 30).tokens == run.results[0].tokens

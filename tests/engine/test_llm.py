@@ -72,6 +72,14 @@ def test_a_started_reply_ends_as_length_or_is_resumed_once(open_llm):
     assert reply(nan_inject=[20, 30], nan_resume=True).tokens == whole.tokens[:28]
 
 
+def test_a_resumed_reply_logs_its_loops_once(open_llm, caplog):
+    options = {"spec": 1, "loop_break": "on", "loop_break_min": 16, "nan_resume": True}
+    for windows in (None, 30):
+        open_llm(lambda tokens: 50, nan_inject=windows, **options).chat(HI, max_tokens=60)
+    whole, _fire, resumed = caplog.messages
+    assert whole == resumed and whole.startswith("loop break: 1 loops broken")
+
+
 def test_an_unseeded_reply_tells_its_seed(open_llm):
     llm = open_llm(babbles)
     first = llm.chat(HI, Sampling(temperature=2), max_tokens=20)
