@@ -3,4 +3,4 @@
 . "$(dirname "$0")/cell.sh"
 
 strata check --backend opencl --draws 1000000
-pytest tests/backends/test_{agreement,real_model}.py --backend opencl -m ""
+pytest tests/backends/test_{agreement,cache,real_model}.py --backend opencl -m ""

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -83,3 +84,20 @@ def test_processes_that_start_together_each_get_a_whole_binary(folder):
         process.stdin.close()
     assert [process.wait() for process in processes] == [0] * 4
     assert len(list(folder.iterdir())) == 8
+
+
+@pytest.mark.slow
+def test_a_backend_survives_starting_twice_at_once_and_then_damage(backend, tmp_path, monkeypatch):
+    for variable in ("XDG_CACHE_HOME", "CUPY_CACHE_DIR"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    script = f"""if True:
+        import numpy, strata
+        logits = numpy.eye(2, 300, 5, "float32")
+        picks = strata.Sampler("{backend}").sample(logits, strata.Sampling(temperature=0))
+        assert picks.tokens == [5, 6]
+    """
+    command = [sys.executable, "-c", script]
+    assert [each.wait() for each in [subprocess.Popen(command) for _ in range(2)]] == [0, 0]
+    for file in filter(Path.is_file, tmp_path.rglob("*")):
+        file.write_bytes(file.read_bytes()[:500])
+    subprocess.run(command, check=True)

@@ -64,7 +64,6 @@ def test_work_follows_pytorchs_current_stream(monkeypatch):
     context = hardware.sycl_platform.default_context
     streams = [dpctl.SyclQueue(context, hardware, property="in_order") for _ in range(2)]
     xpu = SimpleNamespace(
-        is_initialized=lambda: True,
         device_count=lambda: 1,
         current_stream=lambda index: SimpleNamespace(sycl_queue=streams[0].addressof_ref()),
     )

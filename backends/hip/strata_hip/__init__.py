@@ -4,7 +4,7 @@ from importlib.resources import files
 
 from strata_cuda.dialect import SHARED_PRELUDE, Dialect
 
-# Coherent memory bypasses the GPU's cache, whatever HIP_HOST_COHERENT says. CuPy has no name for it.
+# Coherent memory bypasses the GPU's cache, whatever the environment says. CuPy lacks the name.
 _PORTABLE, _MAPPED, _COHERENT = 0x1, 0x2, 0x40000000
 
 backend = Dialect(

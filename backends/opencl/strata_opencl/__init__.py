@@ -6,6 +6,13 @@ from typing import Any
 from strata.errors import BackendError
 from strata.kernels.device import Device
 
+# A damaged entry in pyopencl's cache or in PoCL's ends the process, so ours stands in for both.
+_OTHER_CACHES_OFF = {
+    "PYOPENCL_NO_CACHE": "1",
+    "POCL_KERNEL_CACHE": "0",
+    "POCL_WORK_GROUP_SPECIALIZATION": "0",  # or it would compile again at every first launch
+}
+
 
 class Opencl:
     def devices(self) -> list[str]:
@@ -27,6 +34,8 @@ class Opencl:
 
 def usable_devices() -> list[Any]:
     """The best first: GPUs before CPUs, and the larger of two GPUs."""
+    for variable, value in _OTHER_CACHES_OFF.items():
+        os.environ.setdefault(variable, value)
     try:
         import pyopencl as cl
     except ImportError as error:

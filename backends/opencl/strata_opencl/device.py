@@ -19,7 +19,6 @@ from strata.kernels.device import Array, View
 from strata_opencl import dialect
 
 _SUB_GROUP_EXTENSIONS = {"cl_intel_subgroups", "cl_intel_required_subgroup_size"}
-_NO_DISK_CACHE = False  # pyopencl's has no checksum, and a lock that outlives a killed process
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,5 +101,4 @@ class OpenclDevice:
         return data
 
     def _binary(self, source: str) -> bytes:
-        program = cl.Program(self._context, source).build(cache_dir=_NO_DISK_CACHE)
-        return bytes(program.binaries[0])
+        return bytes(cl.Program(self._context, source).build().binaries[0])

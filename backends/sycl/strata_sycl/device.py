@@ -70,8 +70,10 @@ class SyclDevice:
             memory = _first_byte(view, queue)
         except ValueError:  # of another context, which the next call would abort on
             return None
-        is_ours = _first_byte(view, queue.sycl_context).sycl_device == queue.sycl_device
-        return UsmBuffer(view.address, memory) if is_ours else None
+        context = queue.sycl_context
+        if context.device_count > 1 and _first_byte(view, context).sycl_device != queue.sycl_device:
+            return None
+        return UsmBuffer(view.address, memory)
 
     def as_array(self, buffer: Any, shape: tuple[int, int], dtype: str) -> Array:
         return UsmArray.over(buffer.memory, shape, dtype, lambda: self.read(buffer, None))

@@ -49,7 +49,7 @@ class Queues:
 def queues_for(device: Any, index: int) -> Queues:
     """PyTorch's current stream where it has this GPU; otherwise a queue of our own."""
     torch = sys.modules.get("torch")
-    if torch and torch.xpu.is_initialized() and index < torch.xpu.device_count():
+    if torch and index < torch.xpu.device_count():
         return Queues(lambda: _queue_at(torch.xpu.current_stream(index).sycl_queue))
     # Other libraries allocate in the default context, and a pointer means nothing in another.
     queue = dpctl.SyclQueue(device.sycl_platform.default_context, device, property="in_order")
