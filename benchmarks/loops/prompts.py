@@ -5,6 +5,7 @@ from itertools import cycle
 from typing import Literal
 
 Half = Literal["tune", "report"]
+Part = Literal["tune", "report", "fresh"]
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -65,6 +66,23 @@ _SUBJECTS = {
         "la musique baroque", "la peinture moderne",
     ],
 }
+# Written after both halves had been read, for the same forms in the same order.
+_FRESH = [
+    ["names for a horse", "gifts for a teacher", "words that describe a storm", "kinds of soup"],
+    ["a red bicycle", "the harvest", "a letter", "the last bus"],
+    ["the tides", "a queen", "iron", "the night"],
+    ["einen Fuchs", "eine Brücke", "den Sommer", "einen Fischer"],
+    [
+        "is 3001 a prime number?", "what is 653 times 418?", "solve x^2 - 9x + 20 = 0.",
+        "how many handshakes do 12 people make?",
+    ],
+    [
+        "unit tests in Python for a stack", "a CSS file for a blog",
+        "a C header for an audio library", "an HTML form for a hotel booking",
+    ],
+    ["two miners", "a pilot and a tower", "a fox and a hen", "two painters"],
+    ["l'histoire de Lyon", "comment faire du vin", "les marées", "l'électricité"],
+]
 # fmt: on
 
 # Each subject's turn: the model, and whether it samples. The larger model costs three times more.
@@ -80,15 +98,18 @@ class Case:
     prompt: str
 
 
-def cases(half: Half) -> list[Case]:
+def cases(part: Part) -> list[Case]:
     """Alternate subjects go to alternate halves, so the two have no prompt in common."""
+    halved = [subjects[part == "report" :: 2] for subjects in _SUBJECTS.values()]
     columns = [
-        [form.format(subject) for subject in subjects[half == "report" :: 2]]
-        for form, subjects in _SUBJECTS.items()
+        [form.format(subject) for subject in subjects]
+        for form, subjects in zip(_SUBJECTS, _FRESH if part == "fresh" else halved, strict=True)
     ]
     turns = [
         (*turn, prompt)
-        for row, turn in zip(zip(*columns, strict=True), cycle(_TURNS))
+        for row, turn in zip(
+            zip(*columns, strict=True), cycle(_TURNS[: 2 if part == "fresh" else None])
+        )
         for prompt in row
     ]
     return [Case(number, *turn) for number, turn in enumerate(turns)]

@@ -20,16 +20,16 @@ ENDINGS = ("own end", "steered end", "stopped", "limit")
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--half", choices=("tune", "report"), default="report")
+    parser.add_argument("--part", choices=("tune", "report", "fresh"), default="report")
     parser.add_argument("--models", nargs="+", choices=(SMALL, LARGE), default=(SMALL, LARGE))
     parser.add_argument("--methods", nargs="*", choices=METHODS, default=METHODS)
     parser.add_argument("--device")
     arguments = parser.parse_args()
 
-    folder = arguments.folder / arguments.half
+    folder = arguments.folder / arguments.part
     folder.mkdir(parents=True, exist_ok=True)
     saved = {method: Saved(folder / f"{method}.jsonl") for method in METHODS}
-    chosen = [case for case in cases(arguments.half) if case.model in arguments.models]
+    chosen = [case for case in cases(arguments.part) if case.model in arguments.models]
     tokenizer, off, options = load_tokenizer(SMALL), saved["off"], {"device": arguments.device}
 
     generate("off", chosen, off, off, options)

@@ -16,7 +16,7 @@ STEER_BIAS = 1000.0
 _BAN_EFFORT, _BAN_EFFORT_IN_REASONING = 256, 16
 _NO_NEW_LINE_EFFORT = 48
 _STEER_ANYWHERE_AFTER, _STOP_AFTER = 48, 96
-_RELAPSE_EFFORT = 64
+_RELAPSE_EFFORT = 128
 
 # A reply has left its loop once tokens that the loop did not use lead the others by this many.
 _LEFT, _LEAVING = 16, 4

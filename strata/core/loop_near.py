@@ -17,6 +17,9 @@ _FOURTH_ANYWHERE_WORD = 0.5
 _NEW_GRAM = -2.0
 _NEW_FACT = -64.0
 
+# A reply that has just looped is likely to do so again, so for a while repeats weigh more.
+_WARY_TOKENS, _WARY_FACTOR, _WARY_LEAST = 1024, 2.0, 1.0
+
 _PAIR_MASK = (1 << 2 * ID_BITS) - 1
 
 Kind = Literal["exact", "counted", "near"]
@@ -48,7 +51,7 @@ class NearLoops:
         self._grams: dict[int, tuple[int, int, int]] = {}
         self._distance = 0
         self._staleness = 0.0
-        self._fresh_until = 0
+        self._fresh_until = self._wary_until = 0
 
     def push(self, token: int) -> None:
         self._length += 1
@@ -58,10 +61,14 @@ class NearLoops:
             self._table.push(symbol.id)
             self._period = self._periods.find(self._table.copied)
             weight = self._weigh(symbol)
+            if weight > 0 and self._length < self._wary_until:
+                weight = max(_WARY_FACTOR * weight, _WARY_LEAST)
             self._staleness = min(max(0.0, self._staleness + weight), self._min_run)
             if not self._staleness:
                 self._fresh_until = self._length
             self.found = bool(self._period) or (weight > 0 and self._staleness == self._min_run)
+            if self.found:
+                self._wary_until = self._length + _WARY_TOKENS
 
     def finding(self) -> Finding:
         """Describes the loop, while `found` is true."""

@@ -1,5 +1,6 @@
 """Turns tokens into symbols under which a counted loop ("71. Luna", "72. Luna") is exact."""
 
+import re
 from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,6 +11,7 @@ COUNTER = MAX_ID + 1
 _NUMBER_IDS = MAX_ID - 1
 _MOST_DIGITS = 12
 _NESTED_COUNTERS = 8
+_LIST_ITEM, _ITEM_HEAD = re.compile(r" *\d+[.)] \**[^\W\d_]{2}"), 12
 
 
 class Symbol(NamedTuple):
@@ -21,14 +23,17 @@ class Symbol(NamedTuple):
 class Symbols:
     """A number is one symbol, however many tokens spell it.
 
-    One that follows a word or opens a line, and counts on from an earlier one, is `COUNTER`. All
-    others keep their values: they tell the rows of a table, a log or a JSON file apart.
+    One that follows a word or opens a line, and counts on from an earlier one, is `COUNTER`. So
+    is any in a sentence of a numbered list ("37. Add 918 to 35416"). All others keep their values:
+    they tell the rows of a table, a log or a JSON file apart.
     """
 
     def __init__(self, spell: Callable[[int], str]) -> None:
         self._spell = spell
         self._digits = ""
         self._may_count = True
+        self._line = ""
+        self._in_list = False
         self._counters: deque[int] = deque(maxlen=_NESTED_COUNTERS)
 
     def push(self, token: int) -> list[Symbol]:
@@ -37,6 +42,7 @@ class Symbols:
         is_number = piece.removeprefix(" ").isdecimal() and len(piece) <= _MOST_DIGITS
         goes_on = is_number and piece[0] != " " and len(self._digits) < _MOST_DIGITS
         symbols = [self._number()] if self._digits and not goes_on else []
+        self._follow_line(piece)
         if is_number:
             self._digits += piece
         else:
@@ -48,6 +54,13 @@ class Symbols:
             symbols.append(Symbol(token, is_word))
         return symbols
 
+    def _follow_line(self, piece: str) -> None:
+        if "\n" in piece:
+            self._line, self._in_list = "", False
+        elif len(self._line) < _ITEM_HEAD:
+            self._line += piece
+            self._in_list = _LIST_ITEM.match(self._line) is not None
+
     def _number(self) -> Symbol:
         value, self._digits = int(self._digits), ""
         counts = self._may_count and value - 1 in self._counters
@@ -56,7 +69,7 @@ class Symbols:
         if self._may_count:
             self._counters.append(value)
         self._may_count = False
-        return Symbol(COUNTER if counts else COUNTER + 1 + value % _NUMBER_IDS)
+        return Symbol(COUNTER if counts or self._in_list else COUNTER + 1 + value % _NUMBER_IDS)
 
 
 def _is_word(piece: str) -> bool:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Literal
@@ -13,6 +13,7 @@ from strata.replay.messages import written
 from strata.replay.tokens import Reader
 
 Format = Literal["auto", "json", "ids", "text"]
+_Fields = dict[str, Any]
 
 _MAX_DEPTH = 32
 _SESSION_KEYS = ("messages", "conversation", "conversations", "sessions", "history")
@@ -67,12 +68,23 @@ def _reply(session: object, line: int, tokens: Iterator[int]) -> Iterator[Reply]
 
 
 def _peek(chunks: Iterator[str]) -> tuple[str, Iterator[str]]:
-    seen, size = [], 0
-    for chunk in chunks:
-        seen.append(chunk)
-        if (size := size + len(chunk)) >= CHUNK:
-            break
+    """The start of the text, and all of it. A fault in that start waits for its turn."""
+    seen: list[str] = []
+    size = 0
+    try:
+        while size < CHUNK and (chunk := next(chunks, "")):
+            seen.append(chunk)
+            size += len(chunk)
+    except UnreadableError as fault:
+        if not seen:
+            raise
+        chunks = _failing(fault)
     return "".join(seen).strip(), chain(seen, chunks)
+
+
+def _failing(fault: UnreadableError) -> Iterator[str]:
+    yield from ()
+    raise fault
 
 
 def _guess(name: str, head: str) -> Format:
@@ -146,13 +158,16 @@ class _Json:
                 return
             yield from self._record(cursor, session, depth + 1)
 
-    def _object(self, cursor: Cursor, session: object, depth: int) -> Any:
+    def _object(
+        self, cursor: Cursor, session: object, depth: int
+    ) -> Generator[Reply, None, _Fields]:
         line, before = cursor.line, self._understood
-        fields: dict[str, Any] = {}
+        fields: _Fields = {}
         for key in cursor.keys():  # noqa: SIM118
             start = cursor.peek()
             fields[key] = None
             if start == "[" and key in _SESSION_KEYS:
+                self._understood += 1
                 session = object()
                 yield from self._array(cursor, session, depth)
             elif start == "[" and key in _WRAPPER_KEYS:
@@ -165,7 +180,7 @@ class _Json:
             yield from self._fields(fields, session, line)
         return fields
 
-    def _fields(self, fields: dict[str, Any], session: object, line: int) -> Iterator[Reply]:
+    def _fields(self, fields: _Fields, session: object, line: int) -> Iterator[Reply]:
         ids = next((fields[key] for key in _ID_KEYS if isinstance(fields.get(key), list)), None)
         text = next((fields[key] for key in _TEXT_KEYS if isinstance(fields.get(key), str)), None)
         if "role" in fields:

@@ -159,6 +159,11 @@ def test_a_bad_line_loses_no_other(replay, bad):
     assert errors.startswith("strata: saved:3: ") and errors.count("\n") == 1
 
 
+def test_a_cut_gzip_file_gives_what_it_holds(replay):
+    report, errors, _ = replay(gzip.compress(json_lines([chat(LOOP)] * 2).encode())[:-8])
+    assert report["totals"]["loops"] == 2 and "the gzip data is damaged" in errors
+
+
 @pytest.mark.parametrize("flags", [[], ["--json"]])
 def test_control_characters_do_not_reach_the_terminal(replay, capsys, flags):
     replay("\x1b[2J\x07\x9b\u202e go\x7f" * 99, "a\x1b.txt", flags)

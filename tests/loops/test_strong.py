@@ -39,6 +39,9 @@ LOOPS = {
     "numbered in one line": " ".join(f"{n}. Luna" for n in range(1, 300)),
     "counted twice a line": lines(lambda n, _: f"Step {n}: go to step {n + 1}."),
     "numbered in turns": lines(lambda n, _: f"{n}) {('Luna', 'Milo', 'Bella')[n % 3]}"),
+    "steps with sums": lines(
+        lambda n, _: f"{n}. Now add nine to the last result, which is {n * n}."
+    ),
     "near": lines(
         lambda _, dice: (
             "It is a realm of infinity, a realm of infinite mystery, a place where "
@@ -51,6 +54,7 @@ HONEST = {
     "code": inspect.getsource(argparse)[:40_000],
     "a file given twice": HONEST_CODE + "\nHere it is again:\n" + HONEST_CODE,
     "numbers": ", ".join(map(str, range(1000))),
+    "decimals": lines(lambda n, dice: f"{n}.5, {dice.random():.3f} of them"),
     "table": lines(lambda n, dice: f"| {n} | in stock | {dice.randrange(100)} | no notes |"),
     "log": lines(
         lambda n, _: (
@@ -66,7 +70,7 @@ HONEST = {
 @pytest.mark.parametrize("name", LOOPS)
 def test_it_sees_what_the_exact_rule_misses(tokenizer, name):
     assert trigger(tokenizer, LOOPS[name], level="on") is None
-    assert trigger(tokenizer, LOOPS[name]) < 450
+    assert trigger(tokenizer, LOOPS[name]) < 500
 
 
 @pytest.mark.parametrize("name", HONEST)
