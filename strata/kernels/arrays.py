@@ -83,7 +83,8 @@ def to_host(logits: Array) -> NDArray[np.float32]:
 def producer_stream(array: Array) -> int:
     """The CUDA or HIP stream on which the array's library now queues work. 0 is the default."""
     if _is_tensor(array) and array.is_cuda:
-        return int(sys.modules["torch"].cuda.current_stream(array.get_device()).cuda_stream)
+        # What Triton uses too: the public call builds a Stream, which takes ten times as long.
+        return int(sys.modules["torch"]._C._cuda_getCurrentRawStream(array.get_device()))
     if (cupy := sys.modules.get("cupy")) and isinstance(array, cupy.ndarray):
         return int(cupy.cuda.get_current_stream(array.device.id).ptr)
     return 0
@@ -121,11 +122,14 @@ def _type_name(dtype: np.dtype[Any]) -> str:
 
 def _from_torch(tensor: Any) -> View:
     # Several times quicker than DLPack, which also refuses a tensor that requires a gradient.
-    device = str(tensor.device)
-    if tensor.is_cuda and sys.modules["torch"].version.hip:
-        device = device.replace("cuda", "hip")
-    dtype = str(tensor.dtype).removeprefix("torch.")
+    dtype, device = _torch_names(tensor.dtype, tensor.device)
     return View(tensor.data_ptr(), tuple(tensor.shape), tensor.stride(), dtype, device, tensor)
+
+
+@cache
+def _torch_names(dtype: Any, device: Any) -> tuple[str, str]:
+    kind = "hip" if sys.modules["torch"].version.hip else "cuda"
+    return str(dtype).removeprefix("torch."), str(device).replace("cuda", kind)
 
 
 def _from_dlpack(array: Array, stream: int | None = None, copy: bool = False) -> View:

@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from strata.kernels import recipe
 from strata.kernels.arrays import ITEM_BYTES, View, host_bits
 from strata.kernels.batch import Batch, Records
 from strata.kernels.device import Buffer, Device
@@ -113,5 +114,5 @@ def _table(edits: Edits, vocab: int) -> NDArray[np.uint32]:
     table[:indexes, 0] = bits
     table[:indexes, 1] = indexes + counts.cumsum(dtype=np.uint32) - counts
     table[indexes:, 0] = edits.biases.view(np.uint32)
-    table[indexes:, 1] = edits.history
+    table[indexes:, 1] = edits.history * recipe.CHUNK + edits.ids % recipe.CHUNK
     return table

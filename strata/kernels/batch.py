@@ -33,13 +33,11 @@ class Flag(IntEnum):
     SUMMED = 1 << 3  # the scan adds up each chunk's shares
     TOP_P = 1 << 4
     MIN_P = 1 << 5
-    PENALTIES = 1 << 6
-    EDITS = 1 << 7
-    BAN = 1 << 8
-    MASK = 1 << 9
-    JUDGE = 1 << 10  # the probability rule judges this row's draft
-    EXPORT = 1 << 11
-    ALLOW_MINUS_INFINITY = 1 << 12
+    EDITS = 1 << 6
+    MASK = 1 << 7
+    JUDGE = 1 << 8  # the probability rule judges this row's draft
+    EXPORT = 1 << 9
+    ALLOW_MINUS_INFINITY = 1 << 10
 
 
 # Mirrors `Record` in source/record.h. The `_at` fields are filled in by the launcher.
@@ -56,7 +54,8 @@ RECORD = np.dtype(
         ("flags", "<u4"),
         ("seed", "<u8"),
         ("position", "<u8"),
-        ("draw", "<u4"),
+        ("draw", "<u2"),
+        ("earlier_drafts", "<u2"),
         ("ban", "<i4"),
         ("ban_bias", "<f4"),
         ("index", "<u4"),
@@ -68,7 +67,7 @@ RECORD = np.dtype(
     ]
 )
 _SETTINGS = struct.Struct("<QI6f")
-_ROW = struct.Struct(f"<{_SETTINGS.size}sIQQIifII{MAX_DRAFTS}i24x")
+_ROW = struct.Struct(f"<{_SETTINGS.size}sIQQHHifII{MAX_DRAFTS}i24x")
 
 Records = NDArray[Any]
 
@@ -121,14 +120,14 @@ def _records(window: Window, vocab: int) -> list[bytes]:
         flags |= judged * Flag.JUDGE | exported * Flag.EXPORT
         ban, bias = NO_TOKEN, 0.0
         if index == 0 and window.ban is not None:
-            ban, bias, flags = window.ban, _constant(window.ban_bias), flags | Flag.BAN
-        place = (seed, window.position + index, window.draw)
+            ban, bias = window.ban, recipe.constant(window.ban_bias)
+        place = (seed, window.position + index, window.draw, index * has_penalties(sampling))
         records.append(_ROW.pack(settings, flags, *place, ban, bias, index, count + 1, *drafts))
     return records
 
 
 def _attach(batch: Batch, rows: slice, window: Window, vocab: int) -> None:
-    if edits := edits_of(window.sampling, window.history, vocab):
+    if edits := edits_of(window, vocab):
         batch.edits.append((rows, edits))
         batch.records["flags"][rows] |= Flag.EDITS.value
     if window.mask is not None:
@@ -168,8 +167,7 @@ def _settings(sampling: Sampling, vocab: int, needs_kept_set: bool) -> tuple[byt
     top_k = top_k if 0 < top_k < vocab else vocab
     top_p = 1.0 if sampling.top_p is None else sampling.top_p
 
-    flags = Flag.ACTIVE | has_penalties(sampling) * Flag.PENALTIES
-    flags |= (top_p < 1) * Flag.TOP_P | bool(sampling.min_p) * Flag.MIN_P
+    flags = Flag.ACTIVE | (top_p < 1) * Flag.TOP_P | bool(sampling.min_p) * Flag.MIN_P
     if greedy and not needs_kept_set:
         flags |= Flag.GREEDY
     elif top_k < vocab or needs_kept_set:
@@ -177,16 +175,17 @@ def _settings(sampling: Sampling, vocab: int, needs_kept_set: bool) -> tuple[byt
     elif top_p < 1 or not sampling.min_p:
         flags |= Flag.SUMMED
 
-    repetition = min(max(sampling.repetition_penalty or 1.0, recipe.TINY), 1 / recipe.TINY)
+    repetition = sampling.repetition_penalty or 1.0
+    repetition = min(max(repetition, 1 / recipe.MAX_REPETITION), recipe.MAX_REPETITION)
     packed = _SETTINGS.pack(
         min(int(top_p * 2**64), 2**64 - 1),
         top_k,
-        min(max(recipe.LOG2_E / temperature, recipe.TINY), recipe.MAX_SCALE),
-        _constant(temperature * _logarithm(sampling.min_p or 1.0)),
+        max(recipe.constant(recipe.LOG2_E / temperature), recipe.TINY),
+        recipe.constant(temperature * _logarithm(sampling.min_p or 1.0)),
         repetition,
         1 / repetition,
-        _constant(sampling.frequency_penalty or 0.0),
-        _constant(sampling.presence_penalty or 0.0),
+        recipe.constant(sampling.frequency_penalty or 0.0),
+        recipe.constant(sampling.presence_penalty or 0.0),
     )
     return packed, flags
 
@@ -194,8 +193,3 @@ def _settings(sampling: Sampling, vocab: int, needs_kept_set: bool) -> tuple[byt
 def _logarithm(value: float) -> float:
     # Correctly rounded, which the C library's is not on every platform.
     return float(Decimal(value).ln(Context(prec=25)))
-
-
-def _constant(value: float) -> float:
-    """Within the range that `recipe.settle` keeps."""
-    return 0.0 if abs(value) < recipe.TINY else min(max(value, -recipe.HUGE), recipe.HUGE)

@@ -1,18 +1,19 @@
 """The tokens whose logits a bias or a penalty changes."""
 
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, reduce
 
 import numpy as np
 from numpy.typing import NDArray
 
 from strata.kernels import recipe
-from strata.kernels.history import History
+from strata.kernels.window import Window
 from strata.sampling import Sampling, check_token_ids
 
 HARD_BAN = -100.0
-SEEN = 1 << 31
-"""Set in a history word if the token is in prompt or reply. The other bits count the reply."""
+SEEN, REPLIED = 1, 2
+"""A token's history is `SEEN` if prompt or reply has it, plus `REPLIED` for each time in the reply."""
+_MAX_COUNT = 1 << 22  # leaves room for the drafts, and for the token's place in its chunk
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,27 +30,41 @@ def has_penalties(sampling: Sampling) -> bool:
     return bool(repeats or sampling.frequency_penalty or sampling.presence_penalty)
 
 
-def edits_of(sampling: Sampling, history: History | None, vocab: int) -> Edits | None:
-    biased = _biased(sampling, vocab) if sampling.logit_bias else None
-    if history is None or not len(history.ids) or not has_penalties(sampling):
-        return biased
-    words = (history.reply_counts | SEEN).astype(np.uint32)
-    seen = Edits(history.ids, np.zeros(len(words), np.float32), words)
-    return seen if biased is None else _merged(seen, biased)
+def edits_of(window: Window, vocab: int) -> Edits | None:
+    """One table for all of a window's rows. The ban and the drafts, which differ by row, get a
+    neutral entry: each row's record says what applies to it.
+    """
+    sampling, history, penalised = window.sampling, window.history, has_penalties(window.sampling)
+    parts = []
+    if penalised and history is not None and len(history.ids):
+        words = np.minimum(history.reply_counts, _MAX_COUNT) * REPLIED + SEEN
+        parts.append(Edits(history.ids, np.zeros(len(words), np.float32), words.astype(np.uint32)))
+    if sampling.logit_bias:
+        parts.append(_biased(sampling, vocab))
+    if penalised and window.drafts:
+        parts.append(_neutral(sorted(set(window.drafts))))
+    if window.ban is not None:
+        parts.append(_neutral([window.ban]))
+    return reduce(_merged, parts) if parts else None
+
+
+def _neutral(ids: list[int]) -> Edits:
+    return Edits(np.array(ids), np.zeros(len(ids), np.float32), np.zeros(len(ids), np.uint32))
 
 
 @lru_cache(maxsize=256)
 def _biased(sampling: Sampling, vocab: int) -> Edits:
     check_token_ids(sampling, vocab)
-    ids, biases = map(np.array, zip(*sorted((sampling.logit_bias or {}).items()), strict=True))
-    biases = np.where(biases <= HARD_BAN, -np.inf, recipe.settle(biases.astype(np.float32)))
-    return Edits(ids, biases, np.zeros(len(ids), np.uint32))
+    ids, given = zip(*sorted((sampling.logit_bias or {}).items()), strict=True)
+    biases = [-np.inf if bias <= HARD_BAN else recipe.constant(bias) for bias in given]
+    return Edits(np.array(ids), np.array(biases, np.float32), np.zeros(len(ids), np.uint32))
 
 
-def _merged(seen: Edits, biased: Edits) -> Edits:
-    places = seen.ids.searchsorted(biased.ids)
-    is_new = seen.ids.take(places, mode="clip") != biased.ids
-    ids = np.insert(seen.ids, places[is_new], biased.ids[is_new])
-    biases = np.zeros(len(ids), np.float32)
-    biases[ids.searchsorted(biased.ids)] = biased.biases
-    return Edits(ids, biases, np.insert(seen.history, places[is_new], 0))
+def _merged(edits: Edits, more: Edits) -> Edits:
+    """`more` is short, and has no history."""
+    places = edits.ids.searchsorted(more.ids)
+    is_new = edits.ids.take(places, mode="clip") != more.ids
+    ids = np.insert(edits.ids, places[is_new], more.ids[is_new])
+    biases = np.insert(edits.biases, places[is_new], 0)
+    biases[ids.searchsorted(more.ids)] += more.biases
+    return Edits(ids, biases, np.insert(edits.history, places[is_new], 0))

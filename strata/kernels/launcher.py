@@ -35,8 +35,7 @@ class DevicePicker(Picker):
         self.capturable = device.capturable
         self._device = device
         self._shape = shape or Shape.fitting(device.max_threads)
-        chunks = -(-vocab // recipe.CHUNK)
-        self._scan_blocks = self._shape.scan_blocks(chunks)
+        self._chunks = chunks = -(-vocab // recipe.CHUNK)
 
         self._records = self._zeroed(max_rows * RECORD.itemsize)
         self._ballots = self._zeroed(max_rows * _WORD_BYTES)
@@ -78,9 +77,10 @@ class DevicePicker(Picker):
         scan, pick = self._kernels_for(logits)
         inputs = (buffer, *logits.strides, self.vocab, self._records, self._attachments.base)
         outputs = (self._masses, self._ballots, self._results, self._host_results, self.max_rows)
+        blocks, steps = self._shape.scan_split(rows, self._chunks)
         for first in range(0, rows, _MAX_GRID_ROWS):
             height, shared = min(rows - first, _MAX_GRID_ROWS), (first, *inputs, self._summaries)
-            launch(scan, (self._scan_blocks, height), self._shape.scan_threads, shared, self.stream)
+            launch(scan, (blocks, height), self._shape.scan_threads, (*shared, steps), self.stream)
             launch(pick, (1, height), self._shape.threads, (*shared, *outputs), self.stream)
 
     def _wait(self) -> Results:

@@ -7,15 +7,16 @@ from importlib.resources import files
 from strata.kernels import recipe
 from strata.kernels.arrays import ITEM_BYTES, LOGIT_TYPES, View
 from strata.kernels.batch import MAX_DRAFTS, NO_TOKEN, Flag
-from strata.kernels.edits import SEEN
+from strata.kernels.edits import REPLIED, SEEN
 from strata.kernels.picker import BAD_PROBABILITIES, Result
 from strata.kernels.window import Draw, Status
 
 KERNELS = ("strata_scan", "strata_pick")
 _TEAM_SIZE = 32
+_BUSY_TEAMS = 5000  # about as many as a large GPU runs at once
 
 _FILES = (
-    *("collectives", "recipe", "record", "logits", "scan"),
+    *("collectives", "recipe", "record", "logits", "adjust", "scan"),
     *("picking", "chunked", "pool", "ranked", "probability", "pick"),
 )
 _RECIPE_NAMES = (
@@ -33,8 +34,8 @@ class Shape:
 
     threads: int = 512
     scan_threads: int = 256
-    scan_steps: int = 2
-    """Chunks for each team of the scan."""
+    scan_steps: int = 4
+    """The most chunks for each team of the scan."""
 
     @classmethod
     def fitting(cls, max_threads: int) -> "Shape":
@@ -54,8 +55,10 @@ class Shape:
         aligned = logits.strides[1] == 1 and (logits.address | row_bytes) % 16 == 0
         return self.threads > 1 and whole_lanes and aligned
 
-    def scan_blocks(self, chunks: int) -> int:
-        return -(-chunks // (self.scan_threads // self.team_size * self.scan_steps))
+    def scan_split(self, rows: int, chunks: int) -> tuple[int, int]:
+        """Blocks a row, and chunks a team. A small batch is spread out, to finish sooner."""
+        steps = min(-(-rows * chunks // _BUSY_TEAMS), self.scan_steps)
+        return -(-chunks // (self.scan_threads // self.team_size * steps)), steps
 
 
 def source(prelude: str, dtype: str, guard: bool, shape: Shape, dense: bool = False) -> str:
@@ -66,7 +69,6 @@ def source(prelude: str, dtype: str, guard: bool, shape: Shape, dense: bool = Fa
         "THREADS": shape.threads,
         "TEAM_SIZE": shape.team_size,
         "SCAN_THREADS": shape.scan_threads,
-        "SCAN_STEPS": shape.scan_steps,
     }
     defines = [f"#define {name} {_literal(value)}" for name, value in constants.items()]
     folder = files("strata.kernels") / "source"
@@ -88,6 +90,7 @@ def _constants() -> dict[str, float]:
         "HUGE_FLOAT": recipe.HUGE,
         "MAX_DRAFTS": MAX_DRAFTS,
         "NO_TOKEN": NO_TOKEN,
+        "REPLIED": REPLIED,
         "SEEN": SEEN,
     }
 

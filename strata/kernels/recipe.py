@@ -23,10 +23,13 @@ WEIGHT_BITS = 38
 """A row's best token weighs 2^38."""
 
 LOG2_E = 1.4426950408889634
-TINY = 2.0**-100
+TINY = 2.0**-60
 """Smaller results become 0: far enough from the denormals that flushing them changes nothing."""
 HUGE = FLOAT32_MAX
-MAX_SCALE = 2.0**60
+MAX_CONSTANT = 2.0**60
+"""Adding a bias or a penalty this large overflows no float."""
+MAX_REPETITION = 2.0**30
+"""A denormal times this stays far below `TINY`."""
 LOWEST_EXPONENT = -64.0
 ROUNDER = 1.5 * 2**23
 """Adding it rounds a small float to an integer, which is left in the sum's low bits."""
@@ -42,6 +45,11 @@ MANTISSA_WIDTH = 23
 LAST_ID = 0xFFFFFFFF
 LOWEST_RANK = 0x00800000 << 32
 """Of the lowest finite value. Tokens that were masked or banned rank below it."""
+
+
+def constant(value: float) -> float:
+    """A setting, within the range in which the steps below cannot differ between devices."""
+    return 0.0 if abs(value) < TINY else min(max(value, -MAX_CONSTANT), MAX_CONSTANT)
 
 
 def settle(values: F32) -> F32:

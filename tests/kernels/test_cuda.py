@@ -1,5 +1,7 @@
 """What only a real GPU can show: logits read in place, streams, and recorded launches."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 import torch
@@ -62,6 +64,14 @@ def test_the_kernels_wait_for_the_stream_that_writes_the_logits(logits):
         torch.cuda._sleep(50_000_000)
         logits[:, 77] = 100
         assert sampler.sample(logits, GREEDY).tokens == [77] * 4
+
+
+def test_a_launch_from_a_thread_that_has_not_used_the_gpu(logits):
+    plan = Sampler().plan(logits)
+    plan.load(GREEDY, 0)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(plan.launch).result()
+    assert plan.picks().tokens == logits.argmax(-1).tolist()
 
 
 def test_a_recorded_launch_follows_new_values(logits):

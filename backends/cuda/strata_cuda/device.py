@@ -1,12 +1,14 @@
 """A GPU through CuPy: NVIDIA's as it stands, and AMD's with another dialect."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import cupy
 import numpy as np
 from cupy.cuda import runtime
+from cupy_backends.cuda.api import driver
 from numpy.typing import NDArray
 
 from strata.errors import BackendError
@@ -33,7 +35,6 @@ class CupyDevice:
         self.capturable = dialect.capturable
         self._dialect = dialect
         self._index = index
-        self._streams: dict[int, Any] = {0: cupy.cuda.Stream.null}
 
     def compile(self, source: str, names: Sequence[str]) -> list[Any]:
         """CuPy keeps the result on disk, written whole and with a checksum."""
@@ -64,9 +65,8 @@ class CupyDevice:
 
     def write(self, buffer: Any, data: NDArray[np.uint8], stream: int | None) -> None:
         # A copy from pageable memory is staged before the call returns.
-        with self._current():
-            kind = runtime.memcpyHostToDevice
-            runtime.memcpyAsync(buffer.address, data.ctypes.data, len(data), kind, stream or 0)
+        copy = (buffer.address, data.ctypes.data, len(data), runtime.memcpyHostToDevice)
+        self._call(runtime.memcpyAsync, *copy, stream or 0)
 
     def launch(
         self,
@@ -76,34 +76,36 @@ class CupyDevice:
         arguments: Sequence[Any],
         stream: int | None,
     ) -> None:
-        # CuPy passes a Python int as 64 bits, which serves for pointers too.
-        values = tuple([a if isinstance(a, int) else a.address for a in arguments])
-        with self._current():
-            kernel(blocks, (threads,), values, stream=self._stream(stream or 0))
+        # CuPy's own call converts each argument anew, which takes longer than the kernels do.
+        packed = _packed(*[each if type(each) is int else each.address for each in arguments])
+        shape = (*blocks, 1, threads, 1, 1)
+        self._call(driver.launchKernel, kernel.ptr, *shape, 0, stream or 0, packed.address, 0)
 
     def read(self, buffer: Any, stream: int | None) -> NDArray[np.uint8]:
-        with self._current():
-            runtime.streamSynchronize(stream or 0)
-            if buffer.on_host is not None:
-                return np.asarray(buffer.on_host)
+        self._call(runtime.streamSynchronize, stream or 0)
+        data: NDArray[np.uint8] | None = buffer.on_host
+        if data is None:
             data = np.empty(buffer.nbytes, np.uint8)
-            runtime.memcpy(data.ctypes.data, buffer.address, len(data), runtime.memcpyDeviceToHost)
+            copy = (data.ctypes.data, buffer.address, len(data), runtime.memcpyDeviceToHost)
+            self._call(runtime.memcpy, *copy)
         return data
+
+    def _call(self, function: Callable[..., object], *arguments: int) -> None:
+        """On this device, whichever one the thread has chosen."""
+        if runtime.getDevice() == self._index and (runtime.is_hip or driver.ctxGetCurrent()):
+            function(*arguments)
+            return
+        with self._current():
+            runtime.memGetInfo()  # a new thread has no context until the runtime needs one
+            function(*arguments)
 
     def _current(self) -> Any:
         return cupy.cuda.Device(self._index)
 
-    def _stream(self, handle: int) -> Any:
-        if handle not in self._streams:
-            self._streams[handle] = cupy.cuda.Stream.from_external(_Handle(handle))
-        return self._streams[handle]
 
-
-@dataclass(frozen=True)
-class _Handle:
-    """A bare stream handle in the form that CuPy accepts from other libraries."""
-
-    handle: int
-
-    def __cuda_stream__(self) -> tuple[int, int]:
-        return 0, self.handle
+@lru_cache(maxsize=256)
+def _packed(*values: int) -> CupyBuffer:
+    """What a launch takes: a pointer to each 64-bit argument. The arguments follow the pointers."""
+    words = np.array(values * 2, np.int64)
+    words[: len(values)] = words.ctypes.data + words.itemsize * np.arange(len(values), len(words))
+    return CupyBuffer(words.ctypes.data, words)

@@ -57,8 +57,8 @@ class NumpyPicker(Picker):
         values, nonfinite = adjust.checked(raw, records, self.guard)
         for row in flagged(records, Flag.MASK).nonzero()[0]:
             adjust.apply_mask(values[row, : self.vocab], self._masks[block.start + row])
-        for row in flagged(records, Flag.EDITS | Flag.BAN | Flag.PENALTIES).nonzero()[0]:
-            adjust.apply_edits(values[row], records[row], self._edits.get(block.start + row))
+        for row in flagged(records, Flag.EDITS).nonzero()[0]:
+            adjust.apply_edits(values[row], records[row], self._edits[block.start + row])
 
         rows = Rows.of(values, records, np.arange(block.start, block.stop))
         status = np.where(rows.best < recipe.LOWEST_RANK, Status.EMPTY, Status.OK)

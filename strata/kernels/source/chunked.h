@@ -12,22 +12,12 @@ FN u32 run_start(const Picking *p, u32 thread) {
 #define EACH_OWN_CHUNK(p, chunk) \
   ROLLED for (u32 chunk = run_start(p, THREAD); chunk < run_start(p, THREAD + 1); chunk++)
 
-FN Stretch lay_out_masses(const Picking *p) {
-  BARRIER();  // other threads wrote these masses
-  u64 own = 0;
-  EACH_OWN_CHUNK(p, chunk) own += p->masses[chunk];
-  return block_scan(p->exchange, own);
-}
-
-FN u64 chunk_mass(const Picking *p, u32 chunk, u32 shares) {
-  return mass_of(shares, chunk_top(&p->row, chunk), value_of(p->best), p->row.scale);
-}
-
-// The whole row's masses, from the sums that the scan left.
-FN Stretch masses_from_scan(const Picking *p) {
+// Sets the masses of this thread's chunks from their sums of shares.
+FN Stretch masses_from_shares(const Picking *p, bool from_scan) {
   u64 own = 0;
   EACH_OWN_CHUNK(p, chunk) {
-    u64 mass = chunk_mass(p, chunk, p->row.summaries[chunk].shares);
+    u32 shares = from_scan ? p->row.summaries[chunk].shares : (u32)p->masses[chunk];
+    u64 mass = mass_of(shares, chunk_top(&p->row, chunk), value_of(p->best), p->row.scale);
     p->masses[chunk] = mass;
     own += mass;
   }
@@ -40,12 +30,12 @@ FN void start_tally(Picking *p, u64 floor) {
   find_live_chunks(p, floor);
 }
 
-FN Amounts shares_from(const Picking *p, Values values, u32 chunk, u64 floor) {
+FN Amounts shares_from(const Picking *p, Values values, u32 chunk, Floor floor) {
   float top = chunk_top(&p->row, chunk);
   Amounts shares;
   EACH(j) {
     u32 share = share_of(values.at[j], top, p->row.scale);
-    shares.at[j] = rank_at(values, chunk, j) >= floor ? share : 0;
+    shares.at[j] = reaches_at(floor, values, chunk, j) ? share : 0;
   }
   return shares;
 }
@@ -62,11 +52,12 @@ FN Stretch masses_from(Picking *p, u64 floor) {
   Raw ahead = fetch_live(p, 0);
   ROLLED for (u32 step = 0; step < live_steps(p); step++) {
     u32 chunk = live_chunk(p, step);
-    Amounts shares = shares_from(p, read_live(p, step, &ahead), chunk, floor);
+    Amounts shares = shares_from(p, read_live(p, step, &ahead), chunk, floor_at(floor));
     u32 sum = team_sum(p->exchange, (u32)sum_of(shares));
-    if (LANE == 0 && chunk < p->row.chunks) p->masses[chunk] = chunk_mass(p, chunk, sum);
+    if (LANE == 0 && chunk < p->row.chunks) p->masses[chunk] = sum;
   }
-  return lay_out_masses(p);
+  BARRIER();  // every team's sums are written
+  return masses_from_shares(p, false);
 }
 
 FN u32 draw_chunk(const Picking *p, Stretch masses, u64 fraction) {
@@ -93,7 +84,7 @@ FN u64 draw_in_chunk(const Picking *p, Values values, u32 chunk, Amounts amounts
 // p. If it is not, only the tokens ahead of it can be, so the next attempt draws from those.
 FN u32 pick_chunked(Picking *p) {
   Stretch masses = {0, 0, 0};
-  if (p->row.flags & FLAG_SUMMED) masses = masses_from_scan(p);
+  if (p->row.flags & FLAG_SUMMED) masses = masses_from_shares(p, true);
   u64 wanted = top_p_mass(p, masses.total), floor = min_p_floor(p), drawn = 0;
 
   for (u32 attempt = 0;; attempt++) {
@@ -102,7 +93,8 @@ FN u32 pick_chunked(Picking *p) {
     Pair fractions = randoms(p, p->row.record->draw, attempt);
     u32 chunk = first_team_only(draw_chunk(p, masses, fractions.first));
     Values values = read_chunk(&p->row, chunk);
-    drawn = draw_in_chunk(p, values, chunk, shares_from(p, values, chunk, floor), fractions.second);
+    Amounts shares = shares_from(p, values, chunk, floor_at(floor));
+    drawn = draw_in_chunk(p, values, chunk, shares, fractions.second);
     if (!(p->row.flags & FLAG_TOP_P)) break;
     floor = drawn + 1;
   }

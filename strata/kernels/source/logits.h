@@ -1,17 +1,10 @@
-// From raw logits to the values that are ranked. A team reads a chunk, each lane a part.
+// Reading and checking logits. A team reads a chunk, each lane a part.
 
 #define PER_LANE (CHUNK / TEAM_SIZE)
 #define EACH(j) UNROLL for (u32 j = 0; j < PER_LANE; j++)
-#define EACH_OF_8(j) UNROLL for (u32 j = 0; j < 8; j++)
-#define WHOLE_OCTET 0xffu
-#define FLAG_ADJUSTED (FLAG_EDITS | FLAG_BAN | FLAG_PENALTIES)
+#define NO_CHUNK (MAX_VOCAB / CHUNK)  // reads as all -inf
 #define PER_WORD (4 / (u32)sizeof(Logit))
 #define RAW_WORDS (PER_LANE / PER_WORD)
-
-// A lane's logits as they lie in memory. Unpacking waits for the load, so it is a separate step.
-typedef struct {
-  u32 words[RAW_WORDS];
-} Raw;
 
 typedef struct {
   float at[PER_LANE];
@@ -24,12 +17,18 @@ typedef struct {
 
 typedef struct {
   float bias;
-  u32 history;  // SEEN, and the count in the reply
+  u32 history_and_offset;  // history * CHUNK + the token's place in its chunk
 } Edit;
+
+// A lane's part as it lies in memory. Unpacking waits for the loads, so it is a separate step.
+typedef struct {
+  u32 words[RAW_WORDS];
+  EditIndex edits[PER_LANE / 8];
+} Raw;
 
 FN u32 first_token(u32 chunk) { return chunk * CHUNK + LANE * PER_LANE; }
 
-// Tokens past the row's end read as 0, which passes the check; `adjusted` masks them.
+// Tokens past the row's end read as 0, which passes the check; they are masked later.
 // A DENSE build is for rows in which every lane's part is whole and aligned, or absent.
 FN Raw fetch(const Row *row, u32 first) {
   Raw raw;
@@ -49,6 +48,12 @@ FN Raw fetch(const Row *row, u32 first) {
       at += row->stride;
     }
   }
+  UNROLL for (u32 j = 0; j < PER_LANE; j += 8) {
+    EditIndex index = {0, 0};
+    if (row->flags & FLAG_EDITS && first + j < row->vocab)
+      index = ((GLOBAL const EditIndex *)row->edits)[(first + j) / 32];
+    raw.edits[j / 8] = index;
+  }
   return raw;
 }
 
@@ -63,18 +68,19 @@ FN float float_of_half(u32 bits) {
 #endif
 }
 
+FN float float_of_logit(u32 bits) {
+#if LOGIT_TYPE == FLOAT32
+  return FLOAT_OF(bits);
+#elif LOGIT_TYPE == BFLOAT16
+  return FLOAT_OF(bits << 16);
+#else
+  return float_of_half(bits & 0xffff);
+#endif
+}
+
 FN Values unpack(Raw raw) {
   Values values;
-  EACH(j) {
-    u32 word = raw.words[j / PER_WORD];
-#if LOGIT_TYPE == FLOAT32
-    values.at[j] = FLOAT_OF(word);
-#elif LOGIT_TYPE == BFLOAT16
-    values.at[j] = FLOAT_OF(j % 2 ? word & 0xffff0000u : word << 16);
-#else
-    values.at[j] = float_of_half(j % 2 ? word >> 16 : word & 0xffff);
-#endif
-  }
+  EACH(j) values.at[j] = float_of_logit(raw.words[j / PER_WORD] >> j % PER_WORD * 16);
   return values;
 }
 
@@ -89,86 +95,4 @@ FN bool any_nonfinite(const Row *row, Values values) {
   }
   u32 lowest_bad = MINUS_INFINITY_BITS + (row->flags & FLAG_ALLOW_MINUS_INFINITY ? 1 : 0);
   return as_signed >= (i32)EXPONENT_BITS || as_unsigned >= lowest_bad;
-}
-
-// How many of the window's drafts count as this row's history.
-FN u32 earlier_drafts(const Row *row) {
-  return row->flags & FLAG_PENALTIES ? row->record->index : 0;
-}
-
-FN float edited_value(const Row *row, float value, u32 token, Edit edit) {
-  GLOBAL const Record *record = row->record;
-  if (value < -HUGE_FLOAT || edit.bias < -HUGE_FLOAT) return MINUS_INFINITY;
-  ROLLED for (u32 draft = 0; draft < earlier_drafts(row); draft++)
-    if (record->drafts[draft] == token) edit.history = (edit.history | SEEN) + 1;
-
-  value = settle(settle(value) + edit.bias);
-  if (token == record->ban) value = settle(value + record->ban_bias);
-  if (edit.history == 0) return value;
-  value = settle(value * (value < 0.0f ? record->repetition : record->repetition_inverse));
-  if (edit.history == SEEN) return value;
-  float count = (float)(edit.history & ~SEEN);
-  return settle(value - settle(settle(count * record->frequency) + record->presence));
-}
-
-FN u32 bit_in_octet(u32 token, u32 first) { return token - first < 8 ? 1u << (token - first) : 0; }
-
-FN void edit_octet(const Row *row, float *octet, u32 first) {
-  GLOBAL char *table = row->attachments + row->record->edits_at;
-  EditIndex index = {0, 0};
-  if (row->flags & FLAG_EDITS) index = ((GLOBAL const EditIndex *)table)[first / 32];
-  u32 listed = index.edited >> first % 32 & WHOLE_OCTET;
-  u32 next_edit = index.first_edit + POPCOUNT(index.edited & ((1u << first % 32) - 1));
-
-  u32 pending = listed | bit_in_octet(row->record->ban, first);
-  ROLLED for (u32 draft = 0; draft < earlier_drafts(row); draft++)
-    pending |= bit_in_octet(row->record->drafts[draft], first);
-
-  ROLLED for (; pending; pending &= pending - 1) {
-    u32 place = POPCOUNT(~pending & (pending - 1));
-    Edit edit = {0.0f, 0};
-    if (listed >> place & 1) edit = ((GLOBAL const Edit *)table)[next_edit++];
-    // Indexing by `place` would move the values out of their registers.
-    float value = 0.0f;
-    EACH_OF_8(j) value = j == place ? octet[j] : value;
-    value = edited_value(row, value, first + place, edit);
-    EACH_OF_8(j) octet[j] = j == place ? value : octet[j];
-  }
-}
-
-// Eight tokens, which share a byte of the mask.
-FN void adjust_octet(const Row *row, float *octet, u32 first) {
-  u32 allowed = first < row->vocab ? (1u << smaller(row->vocab - first, 8)) - 1 : 0;
-  if (allowed && row->flags & FLAG_MASK)
-    allowed &= ((GLOBAL const unsigned char *)row->attachments)[row->record->mask_at + first / 8];
-  if (allowed != WHOLE_OCTET) {
-    EACH_OF_8(j) octet[j] = allowed >> j & 1 ? octet[j] : MINUS_INFINITY;
-  }
-  if (allowed && row->flags & FLAG_ADJUSTED) edit_octet(row, octet, first);
-}
-
-// Masked, biased and penalised. A token that is out, or past the row's end, is -inf.
-FN Values adjusted(const Row *row, Values values, u32 first) {
-#if !GUARD
-  // NaN and +inf take the top, as in an argmax, so that the pick stays inside the vocabulary.
-  EACH(j) values.at[j] = values.at[j] < HUGE_FLOAT ? values.at[j] : HUGE_FLOAT;
-#endif
-  if (first + PER_LANE > row->vocab || row->flags & (FLAG_MASK | FLAG_ADJUSTED)) {
-    UNROLL for (u32 j = 0; j < PER_LANE; j += 8) adjust_octet(row, values.at + j, first + j);
-  }
-  return values;
-}
-
-FN Values read_chunk(const Row *row, u32 chunk) {
-  return adjusted(row, unpack(fetch(row, first_token(chunk))), first_token(chunk));
-}
-
-FN u64 rank_at(Values values, u32 chunk, u32 j) {
-  return rank_of(key_of(values.at[j]), first_token(chunk) + j);
-}
-
-FN u32 top_key(Values values) {
-  float top = values.at[0];
-  EACH(j) top = fmax(top, values.at[j]);
-  return key_of(top);
 }

@@ -4,7 +4,6 @@
 #define LIVE_SIZE (2 * THREADS)
 #define BIN_BITS 9
 #define BINS (1u << BIN_BITS)
-#define NO_CHUNK (MAX_VOCAB / CHUNK)  // reads as all -inf
 
 typedef struct {
   Exchange exchange;
@@ -92,7 +91,7 @@ FN Raw fetch_live(const Picking *p, u32 step) { return fetch(&p->row, first_toke
 FN Values read_live(const Picking *p, u32 step, Raw *ahead) {
   Raw raw = *ahead;
   *ahead = fetch_live(p, step + 1);
-  return adjusted(&p->row, unpack(raw), first_token(live_chunk(p, step)));
+  return adjusted(&p->row, raw, first_token(live_chunk(p, step)));
 }
 
 // For work on a single chunk, which the first team does.

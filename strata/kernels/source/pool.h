@@ -16,13 +16,13 @@ typedef struct {
 FN bool is_sorted(const Pool *pool) { return pool->count <= SORT_SIZE; }
 FN bool is_listed(const Pool *pool) { return pool->count <= LIST_SIZE; }
 
-FN void list_candidates(const Picking *p, Values values, u32 chunk, u64 floor) {
-  if (top_key(values) < (u32)(floor >> 32)) return;
+FN void list_candidates(const Picking *p, Values values, u32 chunk, Floor floor) {
   u32 count = 0;
-  EACH(j) count += rank_at(values, chunk, j) >= floor;
+  EACH(j) count += reaches_at(floor, values, chunk, j);
+  if (count == 0) return;
   u32 place = ADD_LOCAL(&p->block->list_count, count);
   if (place + count > LIST_SIZE) return;
-  EACH(j) if (rank_at(values, chunk, j) >= floor) p->block->list[place++] = rank_at(values, chunk, j);
+  EACH(j) if (reaches_at(floor, values, chunk, j)) p->block->list[place++] = rank_at(values, chunk, j);
 }
 
 FN void sort(const Picking *p, Pool *pool) {
@@ -44,7 +44,7 @@ FN Pool gather(Picking *p, u64 floor) {
   find_live_chunks(p, floor);
   Raw ahead = fetch_live(p, 0);
   ROLLED for (u32 step = 0; step < live_steps(p); step++)
-    list_candidates(p, read_live(p, step, &ahead), live_chunk(p, step), floor);
+    list_candidates(p, read_live(p, step, &ahead), live_chunk(p, step), floor_at(floor));
   BARRIER();  // the list is whole
   Pool pool = {floor, p->block->list_count, 0, 0, 0, 0};
   if (is_sorted(&pool)) sort(p, &pool);

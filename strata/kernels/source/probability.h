@@ -85,7 +85,10 @@ FN u32 judge(Picking *p, Cut kept, u64 drafted, u32 pick) {
     u64 sum = team_scan(p->exchange, sum_of(amounts));
     if (LANE == TEAM_SIZE - 1 && chunk < p->row.chunks) p->masses[chunk] = sum;
   }
-  Stretch masses = lay_out_masses(p);
+  BARRIER();  // every team's sums are written
+  u64 own = 0;
+  EACH_OWN_CHUNK(p, chunk) own += p->masses[chunk];
+  Stretch masses = block_scan(p->exchange, own);
   if (masses.total == 0) return pick;
 
   Pair fractions = randoms(p, DRAW_RESIDUAL, 0);

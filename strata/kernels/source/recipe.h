@@ -5,8 +5,7 @@
 #define FLAGGED_KEY 0xffffffffu  // above every value's key
 
 FN float settle(float value) {
-  if (value > -TINY && value < TINY) return 0.0f;
-  return fmin(fmax(value, -HUGE_FLOAT), HUGE_FLOAT);
+  return fabs(value) < TINY ? 0.0f : fmin(fmax(value, -HUGE_FLOAT), HUGE_FLOAT);
 }
 
 // An integer in the order of the values. -0.0 and denormals count as 0.
@@ -21,6 +20,29 @@ FN float value_of_key(u32 key) { return FLOAT_OF(key >= SIGN_BIT ? key ^ SIGN_BI
 FN u64 rank_of(u32 key, u32 id) { return (u64)key << 32 | (u32)~id; }
 FN float value_of(u64 rank) { return value_of_key((u32)(rank >> 32)); }
 FN u32 id_of(u64 rank) { return ~(u32)rank; }
+
+// The least float whose key reaches `key`, whether or not the device flushes denormals.
+FN float threshold_of(u32 key) {
+  u32 least_normal = SIGN_BIT + (1u << MANTISSA_WIDTH), lowest_zero = 0u - least_normal;
+  if (key > SIGN_BIT) return value_of_key(larger(key, least_normal));
+  return value_of_key(smaller(key, lowest_zero));
+}
+
+// A lowest rank, in a form that a token is held against without working out its own rank.
+typedef struct {
+  u32 id;
+  float up_to_id, after_id;
+} Floor;
+
+FN Floor floor_at(u64 rank) {
+  u32 key = (u32)(rank >> 32);
+  Floor floor = {id_of(rank), threshold_of(key), threshold_of(key + 1)};
+  return floor;
+}
+
+FN bool reaches(Floor floor, float value, u32 id) {
+  return value >= (id <= floor.id ? floor.up_to_id : floor.after_id);
+}
 
 // 2^((value - top) * scale), from 2^-64 to 1.
 FN float odds(float value, float top, float scale) {

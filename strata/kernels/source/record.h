@@ -7,7 +7,8 @@ typedef struct {
   float scale, min_p_margin, repetition, repetition_inverse, frequency, presence;
   u32 flags;
   u64 seed, position;
-  u32 draw;
+  unsigned short draw;
+  unsigned short earlier_drafts;  // how many drafts count as this row's history
   u32 ban;
   float ban_bias;
   u32 index, window_rows;  // this row's place in its window
@@ -34,7 +35,7 @@ typedef struct {
   GLOBAL const Record *record;
   u32 flags;
   float scale;
-  GLOBAL char *attachments;
+  GLOBAL char *attachments, *edits;
   GLOBAL Summary *summaries;
 } Row;
 
@@ -56,6 +57,7 @@ FN Row open_row(ROW_PARAMETERS) {
   row.flags = row.record->flags;
   row.scale = row.record->scale;
   row.attachments = attachments;
+  row.edits = attachments + row.record->edits_at;
   row.summaries = summaries + first_row * row.chunks;
   return row;
 }
