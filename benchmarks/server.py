@@ -14,11 +14,10 @@ import psutil
 from strata.core.request import Done, Request, Token
 from strata.engine.lines import Generate, format_command, parse_output
 from strata.models.text import load_tokenizer
-from tests.support.puppet import repeat
 from tests.support.served import Served, user
 
 PROMPT, TOKENS, PAIRS = "Write a long story about a lighthouse.", 64, 5
-LENGTHS = (500, 2000, 8000)
+LENGTHS = (500, 8000)
 ROUTES = ("chat/completions", "responses", "messages")
 
 
@@ -62,16 +61,16 @@ def rate_ratio(model):
 
 
 def costs():
-    """With a scripted model and no drafts, so that tokens come one by one, and fast."""
-    with Served("--spec=1", f"--context={2 * LENGTHS[-1]}") as server:
+    """The server process's CPU time, with every token arriving and leaving by itself."""
+    with Served(puppet="benchmarks.metronome") as server:
         process = psutil.Process(server.process.pid)
         for route in ROUTES:
             row = []
-            through_server(server, route, repeat("words "), 100)
+            through_server(server, route, PROMPT, 100)
             for length in LENGTHS:
                 before = sum(process.cpu_times()[:2])
                 for _ in range(LENGTHS[-1] // length):
-                    through_server(server, route, repeat("words "), length)
+                    through_server(server, route, PROMPT, length)
                 row.append(1e6 * (sum(process.cpu_times()[:2]) - before) / LENGTHS[-1])
             print(f"{route}: microseconds a token at {LENGTHS}:", *(f"{each:.0f}" for each in row))
             yield from row

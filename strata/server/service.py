@@ -100,8 +100,6 @@ class Service:
 
     def _record(self, route: str, made: Generation, began_at: float, outcome: str) -> None:
         self.metrics.requests.labels(route, outcome).inc()
-        _log.info(
-            "%s %s: prompt %d (%d cached), reply %d, %.2f s",
-            *(route, outcome, made.prompt_tokens, made.cached_tokens, made.tokens),
-            time.monotonic() - began_at,
-        )
+        sizes = f"prompt={made.prompt_tokens} cached={made.cached_tokens} reply={made.tokens}"
+        place = "replica={replica} retries={retries}".format(**made.choices[0].report)
+        _log.info("%s %s %s %s %.2fs", route, outcome, sizes, place, time.monotonic() - began_at)

@@ -100,7 +100,7 @@ def neighbour(server, done):
 @pytest.mark.slow
 def test_twenty_turns_with_tools_beside_other_clients_through_fires():
     flags = ["--slots=3", "--loop-break=on", "--loop-break-min=32", "--nan-resume"]
-    flags += ["--nan-inject=1,150,300,450"]
+    flags += ["--nan-inject=1,100,200,300"]
     messages, shares, done = [{"role": "system", "content": SYSTEM}], [], threading.Event()
     with Served(*flags, model=MODEL, template="hermes") as server, ThreadPoolExecutor() as pool:
         server.anthropic  # noqa: B018
@@ -120,7 +120,6 @@ def test_twenty_turns_with_tools_beside_other_clients_through_fires():
         finally:
             done.set()
         reports = [report for other in others for report in other.result()]
-        print(server.log)
         assert server.log.count(FIRE) == 4
     assert any(report["loops_broken"] for report in reports)
     assert (

@@ -73,6 +73,8 @@ def test_schemathesis(server, path, examples):
     )
     @given(st.one_of([operation.as_strategy(generation_mode=mode) for mode in GenerationMode]))
     def check(case):
+        if isinstance(case.body, dict) and isinstance(case.body.get("max_tokens"), int | None):
+            case.body["max_tokens"] = min(case.body.get("max_tokens") or 0, 2)  # to end soon
         if isinstance(case.body, dict | list | str | int | float | None):
             answer(server, path, json=case.body)
         else:

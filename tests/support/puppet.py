@@ -78,7 +78,7 @@ def _order(prompt):
     )
 
 
-def main():
+def main(engine_module="tests.support.puppet"):
     import strata.engine.load
     import strata.models.text
     from strata.cli.app import main as strata_main
@@ -89,7 +89,7 @@ def main():
             sys.exit("the puppet is broken")
         return scripted_engine(script, **options.keywords())
 
-    replica_link.ENGINE_COMMAND = (sys.executable, "-m", "tests.support.puppet", "engine")
+    replica_link.ENGINE_COMMAND = (sys.executable, "-m", engine_module, "engine")
     strata.engine.load.load_engine = load_engine
     strata.models.text.load_tokenizer = lambda name, chat_template, **_: scripted_tokenizer(
         chat_template or TEMPLATE

@@ -41,10 +41,10 @@ def user(content):
 class Served:
     """With no `model`, it serves the puppet."""
 
-    def __init__(self, *flags, model=None, template=None, env=None, wait=True):
-        command = (
-            ["strata", "serve", f"--model={model}"] if model else ["tests.support.puppet", "serve"]
-        )
+    def __init__(
+        self, *flags, model=None, template=None, env=None, wait=True, puppet="tests.support.puppet"
+    ):
+        command = ["strata", "serve", f"--model={model}"] if model else [puppet, "serve"]
         command += [f"--chat-template={TEMPLATES / template}.jinja"] if template else []
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
