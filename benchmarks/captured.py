@@ -53,6 +53,7 @@ def prompt(length):
 def strata_rate(engine, *, streams=1, length=PROMPT):
     """Tokens a second in all, while every stream is decoding."""
     for key in range(streams):
+        engine.model.wipe(key)  # engines share a model here, and this one may think it empty
         engine.submit(key, Request(tokens=prompt(length), max_new=REPLY, ignore_eos=True))
     moments = []
     while engine.busy:

@@ -17,6 +17,7 @@ SPLIT = "cuda:0,cuda:0"
 
 def reply(engine, first):
     """The bias makes the reply a copy of the prompt, so that every draft and every bet holds."""
+    engine.model.wipe(0)  # of what the other engine left
     sampling = Sampling(logit_bias={first: 100})
     engine.submit(0, Request(tokens=[first] * 64, max_new=256, sampling=sampling))
     while engine.busy:
