@@ -6,5 +6,14 @@ backend=${1:?name a backend: cuda, hip, sycl or opencl}
 strata devices
 strata check --backend "$backend" --draws 1000000
 pytest tests/kernels tests/backends --backend "$backend" -m "not (gpu or sycl)" -n 4 --examples 200
-if [ "$backend" = cuda ]; then pytest -m gpu; fi
-if [ "$backend" = sycl ]; then pytest -m sycl tests/backends; fi
+
+case $backend in
+  cuda)
+    pytest -m gpu
+    for tool in memcheck racecheck; do
+      compute-sanitizer --tool "$tool" --error-exitcode 1 --report-api-errors no \
+        "$python" -m pytest -q tests/backends/test_paths.py --backend cuda
+    done
+    ;;
+  sycl) pytest -m sycl tests/backends ;;
+esac
