@@ -1,7 +1,8 @@
 // NVIDIA's own part of the prelude.
 
 // Room for 1,024 threads on a multiprocessor, so that two rows can be picked on it at once.
-#define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads, threads < 64 ? 16 : 1024 / threads)
+#define KERNEL(threads) \
+  extern "C" __global__ __launch_bounds__(threads, threads < 64 ? 16 : 1024 / threads)
 
 #define WHOLE_WARP 0xffffffffu
 #define SHUFFLE_XOR(value, lanes) __shfl_xor_sync(WHOLE_WARP, value, lanes)

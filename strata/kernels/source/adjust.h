@@ -23,7 +23,8 @@ FN Values masked(const Row *row, Raw raw, u32 first, bool hide_edited) {
   if (first + PER_LANE <= row->vocab && !(row->flags & (FLAG_MASK | FLAG_EDITS))) return values;
   EACH_OCTET(j) {
     u32 start = first + j, allowed = 0;
-    if (start < row->vocab) allowed = mask_byte(row, start) & ((1u << smaller(row->vocab - start, 8)) - 1);
+    if (start < row->vocab)
+      allowed = mask_byte(row, start) & ((1u << smaller(row->vocab - start, 8)) - 1);
     if (hide_edited) allowed &= ~edited_byte(raw, first, j);
     EACH_OF_8(i) values.at[j + i] = allowed >> i & 1 ? values.at[j + i] : MINUS_INFINITY;
   }
@@ -43,7 +44,8 @@ FN float edited_value(const Row *row, float value, Edit edit, u32 token) {
   float biased = value + edit.bias + bias;
   float factor = biased < 0.0f ? record->repetition : record->repetition_inverse;
   float penalty = (float)(history / REPLIED) * record->frequency + record->presence;
-  float result = settle((history ? biased * factor : biased) - (history >= REPLIED ? penalty : 0.0f));
+  float scaled = history ? biased * factor : biased;
+  float result = settle(history >= REPLIED ? scaled - penalty : scaled);
   bool is_neutral = edit.bias == 0.0f && bias == 0.0f && history == 0;
   return is_neutral ? value : biased < -HUGE_FLOAT ? biased : result;
 }
@@ -64,7 +66,8 @@ FN void edit_octet(const Row *row, float *octet, u32 first, u32 pending, EditInd
 FN Values adjusted(const Row *row, Raw raw, u32 first) {
   Values values = masked(row, raw, first, false);
   if (row->flags & FLAG_EDITS) {
-    EACH_OCTET(j) edit_octet(row, values.at + j, first + j, edited_byte(raw, first, j), raw.edits[j / 8]);
+    EACH_OCTET(j)
+      edit_octet(row, values.at + j, first + j, edited_byte(raw, first, j), raw.edits[j / 8]);
   }
   return values;
 }

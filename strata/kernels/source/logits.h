@@ -26,6 +26,10 @@ typedef struct {
   EditIndex edits[PER_LANE / 8];
 } Raw;
 
+FN EditIndex edit_index(const Row *row, u32 token) {
+  return ((GLOBAL const EditIndex *)row->edits)[token / 32];
+}
+
 FN u32 first_token(u32 chunk) { return chunk * CHUNK + LANE * PER_LANE; }
 
 // Tokens past the row's end read as 0, which passes the check; they are masked later.
@@ -50,8 +54,7 @@ FN Raw fetch(const Row *row, u32 first) {
   }
   UNROLL for (u32 j = 0; j < PER_LANE; j += 8) {
     EditIndex index = {0, 0};
-    if (row->flags & FLAG_EDITS && first + j < row->vocab)
-      index = ((GLOBAL const EditIndex *)row->edits)[(first + j) / 32];
+    if (row->flags & FLAG_EDITS && first + j < row->vocab) index = edit_index(row, first + j);
     raw.edits[j / 8] = index;
   }
   return raw;

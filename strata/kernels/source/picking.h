@@ -85,7 +85,9 @@ FN u32 live_chunk(const Picking *p, u32 step) {
   return place < p->live_count ? p->block->live[place] : NO_CHUNK;
 }
 
-FN Raw fetch_live(const Picking *p, u32 step) { return fetch(&p->row, first_token(live_chunk(p, step))); }
+FN Raw fetch_live(const Picking *p, u32 step) {
+  return fetch(&p->row, first_token(live_chunk(p, step)));
+}
 
 // A step's values. `ahead` holds its logits, and is given the next step's while this one works.
 FN Values read_live(const Picking *p, u32 step, Raw *ahead) {

@@ -22,7 +22,9 @@ FN void list_candidates(const Picking *p, Values values, u32 chunk, Floor floor)
   if (count == 0) return;
   u32 place = ADD_LOCAL(&p->block->list_count, count);
   if (place + count > LIST_SIZE) return;
-  EACH(j) if (reaches_at(floor, values, chunk, j)) p->block->list[place++] = rank_at(values, chunk, j);
+  EACH(j) {
+    if (reaches_at(floor, values, chunk, j)) p->block->list[place++] = rank_at(values, chunk, j);
+  }
 }
 
 FN void sort(const Picking *p, Pool *pool) {
@@ -59,7 +61,10 @@ FN u32 pool_steps(const Picking *p, const Pool *pool) {
 FN Amounts pool_ranks(const Picking *p, const Pool *pool, u32 step) {
   Amounts ranks;
   if (is_listed(pool)) {
-    EACH(j) ranks.at[j] = j * THREADS + THREAD < pool->count ? p->block->list[j * THREADS + THREAD] : 0;
+    EACH(j) {
+      u32 place = j * THREADS + THREAD;
+      ranks.at[j] = place < pool->count ? p->block->list[place] : 0;
+    }
   } else {
     Values values = read_chunk(&p->row, live_chunk(p, step));
     EACH(j) ranks.at[j] = rank_at(values, live_chunk(p, step), j);

@@ -29,7 +29,8 @@ FN Pool keep_top_k(Picking *p, Cut *kept) {
       continue;
     }
     kept->rank = floor;
-    if (pool.count > k || is_sorted(&pool)) *kept = find(p, &pool, smaller(k, pool.count) - 1, false);
+    if (pool.count > k || is_sorted(&pool))
+      *kept = find(p, &pool, smaller(k, pool.count) - 1, false);
     if (is_listed(&pool) || k > LIST_SIZE) break;
     floor = kept->rank;  // now exactly k are left, and they fit the list
   }

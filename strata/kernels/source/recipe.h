@@ -63,7 +63,8 @@ FN u64 mass_of(u32 shares, float chunk_top, float top, float scale) {
   u32 bits = BITS_OF(odds(chunk_top, top, scale));
   u32 mantissa = (bits & ((1u << MANTISSA_WIDTH) - 1)) | 1u << MANTISSA_WIDTH;
   u32 halvings = (ONE_BITS >> MANTISSA_WIDTH) - (bits >> MANTISSA_WIDTH);
-  return (u64)shares * mantissa >> smaller(halvings + SHARE_BITS + MANTISSA_WIDTH - WEIGHT_BITS, 63);
+  u32 shift = halvings + SHARE_BITS + MANTISSA_WIDTH - WEIGHT_BITS;
+  return (u64)shares * mantissa >> smaller(shift, 63);
 }
 
 // Two fractions of 2^64, from Philox4x32-10.

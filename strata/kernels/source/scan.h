@@ -16,7 +16,7 @@ FN Places edits_in(const Row *row, LOCAL Exchange *exchange, Raw raw, u32 chunk)
     u32 count = 0;
     EACH_OCTET(j) count += POPCOUNT(edited_byte(raw, first_token(chunk), j));
     count = team_sum(exchange, count);
-    if (count) places.first = ((GLOBAL const EditIndex *)row->edits)[chunk * (CHUNK / 32)].first_edit;
+    if (count) places.first = edit_index(row, chunk * CHUNK).first_edit;
     places.end = places.first + count;
   }
   return places;
@@ -26,7 +26,8 @@ FN float value_of_edit(const Row *row, u32 chunk, u32 place) {
   Edit edit = edit_at(row, place);
   u32 token = token_of(edit, chunk);
   float value = tamed(float_of_logit(row->logits[token * (DENSE ? 1 : row->stride)]));
-  return mask_byte(row, token) >> token % 8 & 1 ? edited_value(row, value, edit, token) : MINUS_INFINITY;
+  bool is_allowed = mask_byte(row, token) >> token % 8 & 1;
+  return is_allowed ? edited_value(row, value, edit, token) : MINUS_INFINITY;
 }
 
 FN Summary summarise(const Row *row, LOCAL Exchange *exchange, Raw raw, u32 chunk) {
