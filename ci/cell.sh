@@ -13,10 +13,13 @@ export OMP_NUM_THREADS=1
 use_packages() {
   local env=$cells/$1 site='import sysconfig; print(sysconfig.get_path("purelib"))'
   shift
+  exec 9>"$env.lock" # cells that run together may share one
+  flock 9
   "$python" -m venv --without-pip "$env"
   echo "import site; site.addsitedir('$("$python" -c "$site")')" >"$("$env/bin/python" -c "$site")/base.pth"
   python=$env/bin/python
   "$python" -m pip install --quiet --disable-pip-version-check --no-compile "$@"
+  exec 9>&-
 }
 
 # need_command COMMAND PACKAGE: installs the Debian package if the command is missing.

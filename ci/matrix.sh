@@ -3,7 +3,7 @@
 . "$(dirname "$0")/cell.sh"
 
 # The longest first. The two that install into the base environment are kept far apart.
-[ $# -gt 0 ] || set -- gguf sycl opencl sycl-gpu-paths dialects wheel oclgrind ocloc nvrtc hiprtc ray numpy workflow
+[ $# -gt 0 ] || set -- gguf million sycl-gpu-paths sycl opencl dialects wheel oclgrind ocloc nvrtc hiprtc ray numpy workflow
 
 run_cell() {
   local log=.cells/$1.log

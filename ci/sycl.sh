@@ -1,7 +1,6 @@
 #!/usr/bin/env bash
-# SYCL on Intel's CPU runtime, as a user gets it: a million draws, the suite, and a real model.
+# SYCL on Intel's CPU runtime, as a user gets it: the kernels' tests, the suite and a real model.
 . "$(dirname "$0")/cell.sh"
 use_packages sycl dpctl intel-opencl-rt
 
-strata check --backend sycl --draws 1000000
 pytest tests/kernels tests/backends/test_{agreement,sycl,real_model}.py --backend sycl -m "not gpu"

@@ -37,7 +37,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        cell: [opencl, sycl, sycl-gpu-paths, oclgrind, dialects, nvrtc, hiprtc, ocloc, gguf, ray, wheel, workflow]
+        cell: [million, opencl, sycl, sycl-gpu-paths, oclgrind, dialects, nvrtc, hiprtc, ocloc, gguf, ray, wheel, workflow]
     steps:
       - uses: actions/checkout@v4
       - uses: ./.github/actions/install
