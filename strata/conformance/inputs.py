@@ -42,7 +42,7 @@ class Dice:
 
 def _flat(dice: Dice, vocab: int) -> F32:
     """A bell over about -4 to 4, so that top-p keeps most of the row."""
-    total = dice.below(1 << 22, 3, vocab).sum(axis=0) - (3 << 21)
+    total: NDArray[np.int64] = dice.below(1 << 22, 3, vocab).sum(axis=0) - (3 << 21)
     return total.astype(np.float32) * np.float32(2.0**-21)
 
 
