@@ -97,8 +97,7 @@ def _submit(engine: Engine, method: str, case: Case, off: Saved, saved: Saved) -
     A reply that ended with no action is generated afresh instead, to show that it is the same.
     """
     kept: list[int] = []
-    if method in ("on", "strong"):
-        plain = off.replies[case.number]
+    if method in ("on", "strong") and (plain := off.replies.get(case.number)):
         action = first_action(method, plain.tokens, engine.tokenizer)
         if action is None and plain.cause != "eos":
             return saved.add(case, plain)

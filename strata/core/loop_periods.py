@@ -3,6 +3,7 @@
 from heapq import heapreplace
 
 ID_BITS = 32
+_STEPS = (64, 16, 4, 1)  # slices compare much faster than their tokens one by one
 
 
 class CopyTable:
@@ -65,7 +66,13 @@ class Periods:
     def _missing(self, period: int) -> int:
         """How many tokens the period's run lacks."""
         tokens, needed = self._tokens, self.needed(period)
-        for back in range(1, needed + 1):
-            if tokens[-back] != tokens[-back - period]:
-                return needed - back + 1
-        return 0
+        if tokens[-1] != tokens[-1 - period]:
+            return needed
+        end = len(tokens)
+        first = end - needed
+        for step in _STEPS:
+            while (at := end - step) >= first and tokens[at:end] == tokens[
+                at - period : end - period
+            ]:
+                end = at
+        return end - first
