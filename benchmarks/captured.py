@@ -64,6 +64,23 @@ def strata_rate(engine, *, streams=1, length=PROMPT):
     return streams * (len(moments) - 1) / (moments[-1] - moments[0])
 
 
+def extra(engine, baseline):
+    """What a window costs more, as a share. In lockstep, since clocks drift by more than that."""
+    model, request = engine.model, Request(tokens=prompt(PROMPT), max_new=REPLY, ignore_eos=True)
+    model.wipe(0)
+    marks, laps = {engine: model.marks[0], baseline: model.marks[0]}, {engine: [], baseline: []}
+    for each in marks:
+        each.submit(0, request)
+    while engine.busy:
+        for each in random.sample(list(marks), 2):
+            model.marks[0] = marks[each]  # both write the same reply into the same slot
+            start = time.perf_counter()
+            each.step()
+            laps[each].append(time.perf_counter() - start)
+            marks[each] = model.marks[0]
+    return statistics.median(a / b for a, b in zip(*laps.values(), strict=True)) - 1
+
+
 def typical(measure, runs=3):
     return statistics.median(measure() for _ in range(runs))
 
@@ -103,8 +120,7 @@ def strata(shape, ready, turn):
         total = typical(lambda: strata_rate(many, streams=SLOTS))
         figures[f"{SLOTS} slots, times one slot"] = total / rate
         figures["long context, times short"] = strata_rate(one, length=LONG_PROMPT) / rate
-        slowdown = typical(lambda: strata_rate(bare) / strata_rate(guarded), runs=5)
-        figures["guard and breaker, % of decode time"] = 100 * (slowdown - 1)
+        figures["guard and breaker, % of decode time"] = 100 * typical(lambda: extra(guarded, bare))
     return figures
 
 

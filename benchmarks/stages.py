@@ -41,7 +41,7 @@ def overlap(trace):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shape", default="qwen3-0.6b")
+    parser.add_argument("--shape", default="qwen3-8b")
     parser.add_argument("--traces", type=Path, help="a folder to keep the Chrome traces in")
     arguments = parser.parse_args()
     model = seeded_runner(arguments.shape, context=1024, stages=2)

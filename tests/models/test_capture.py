@@ -10,6 +10,7 @@ from strata.kernels.backends import open_backend
 from strata.kernels.window import Window
 from strata.models.load import load_model
 from strata.models.protocol import Feed, ModelOptions
+from strata.models.pytorch.linear import Linear
 from tests.support import seeded
 from tests.support.contract import run, tokens
 
@@ -98,6 +99,19 @@ def test_long_chunks_err_no_more_than_transformers_at_that_precision(kind, dtype
     rounded = narrow.requires_grad_(False).cuda()(torch.tensor([ids]).cuda()).logits[0, -12:]
     allowed = 2 * np.linalg.norm(rounded.float().cpu().numpy() - exact)
     assert np.linalg.norm(np.vstack(rows) - exact) <= allowed + 2e-4 * np.linalg.norm(exact)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("shape", [(64, 256), (1024, 3072), (100, 256), (64, 300)])
+def test_a_product_of_few_rows(shape, dtype):
+    from strata.models.pytorch.fused import project  # needs Triton
+
+    torch.manual_seed(0)
+    weight = torch.randn(shape, device="cuda", dtype=dtype)
+    for count in 1, 3, 16, 17:
+        rows = torch.randn(count, shape[1], device="cuda", dtype=dtype)
+        exact = rows.double() @ weight.double().T
+        assert (project(rows, Linear(weight)) - exact).norm() < 0.005 * exact.norm()
 
 
 def test_a_full_device_fails_one_pass_and_not_the_model():

@@ -31,10 +31,12 @@ class Norm(NamedTuple):
 
 
 class Operators(Protocol):
-    """The steps between the products. The modules `plain` and `fused` each provide them."""
+    """The steps of a layer. The modules `plain` and `fused` each provide them."""
 
     def add_norm(self, hidden: Tensor, update: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
         """The sum, and the sum normalised."""
+
+    def project(self, rows: Tensor, linear: Linear) -> Tensor: ...
 
     def silu_gate(self, gate_up: Tensor) -> Tensor: ...
 
@@ -82,7 +84,7 @@ class Attention:
         self.cache = site.empty(site.slots, 2, self.kv_heads, site.context, self.head_size)
         self._gated = module.q_proj.out_features == 2 * self.heads * self.head_size
         order = self._gates_last() if self._gated else None
-        self._project = Linear.of(module.q_proj, module.k_proj, module.v_proj, order=order)
+        self._input = Linear.of(module.q_proj, module.k_proj, module.v_proj, order=order)
         self._output = Linear.of(module.o_proj)
 
     def _gates_last(self) -> Tensor:
@@ -92,11 +94,11 @@ class Attention:
         return torch.cat([queries.flatten(), keys_values, gates.flatten()])
 
     def __call__(self, rows: Tensor, batch: Batch, operators: Operators) -> Tensor:
-        projected = self._project(rows)
+        projected = operators.project(rows, self._input)
         mixed = operators.attend(projected, self, batch)
         if self._gated:
             mixed = mixed * projected[:, -mixed.shape[1] :].sigmoid()
-        return self._output(mixed)
+        return operators.project(mixed, self._output)
 
     def state(self, slot: int, mark: Mark) -> list[Tensor]:
         return [self.cache[slot, :, :, : mark.length]]
@@ -137,15 +139,15 @@ class DeltaNet:
         self.states = torch.zeros(shape, dtype=torch.float32, device=site.device)
         log_rows = self.lookback + MAX_WINDOW_ROWS - 1
         self.logs = site.empty(site.versions, log_rows, self.logged).zero_()
-        self._project = _delta_projection(module)
+        self._input = _delta_projection(module)
         self._norm: Callable[[Tensor, Tensor], Tensor] = module.norm
         self._output = Linear.of(module.out_proj)
 
     def __call__(self, rows: Tensor, batch: Batch, operators: Operators) -> Tensor:
-        projected = self._project(rows)
+        projected = operators.project(rows, self._input)
         mixed = operators.delta_rule(projected, self, batch)
         gate = projected[:, self.logged :].view(mixed.shape)
-        return self._output(self._norm(mixed, gate).flatten(1))
+        return operators.project(self._norm(mixed, gate).flatten(1), self._output)
 
     def state(self, slot: int, mark: Mark) -> list[Tensor]:
         return [self.states[mark.version], self.logs[mark.version]]
@@ -169,7 +171,8 @@ class Dense:
         self._down = Linear.of(module.down_proj)
 
     def __call__(self, rows: Tensor, operators: Operators) -> Tensor:
-        return self._down(operators.silu_gate(self._gate_up(rows)))
+        inner = operators.silu_gate(operators.project(rows, self._gate_up))
+        return operators.project(inner, self._down)
 
 
 class Mixture:

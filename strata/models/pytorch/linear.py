@@ -12,12 +12,12 @@ _TYPICAL_ROWS = 256  # only steers MKL's blocking; this one measured best from 1
 
 class Linear:
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
-        self._weight, self._bias, self._packed = weight, bias, None
+        self.weight, self.bias, self._packed = weight, bias, None
         # Given several rows, BLAS repacks the weights on every call, and 4 rows cost twice as
         # much as one. So they are packed once, and only their shape is kept beside that.
         if weight.is_cpu and weight.dtype == torch.float32 and _can_pack():
             self._packed = torch.ops.mkl._mkl_reorder_linear_weight(weight, _TYPICAL_ROWS)
-            self._weight = weight.new_zeros(()).expand(weight.shape)
+            self.weight = weight.new_zeros(()).expand(weight.shape)
 
     @classmethod
     def of(cls, *parts: nn.Linear, order: Tensor | None = None) -> Self:
@@ -28,9 +28,9 @@ class Linear:
 
     def __call__(self, rows: Tensor) -> Tensor:
         if self._packed is None:
-            return functional.linear(rows, self._weight, self._bias)
+            return functional.linear(rows, self.weight, self.bias)
         product: Tensor = torch.ops.mkl._mkl_linear.default(
-            rows, self._packed, self._weight, self._bias, rows.shape[0]
+            rows, self._packed, self.weight, self.bias, rows.shape[0]
         )
         return product
 

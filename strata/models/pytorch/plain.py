@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from strata.models.pytorch.batch import Batch, Span
 from strata.models.pytorch.layers import Attention, DeltaNet, Norm
+from strata.models.pytorch.linear import Linear
 
 _STEPWISE_TOKENS = 16  # up to here, a step a token beats the chunked form of the delta rule
 
@@ -29,6 +30,10 @@ def _normalised(rows: Tensor, norm: Norm) -> Tensor:
 @cache
 def _constant(value: float, device: torch.device) -> Tensor:
     return torch.tensor(value, device=device)
+
+
+def project(rows: Tensor, linear: Linear) -> Tensor:
+    return linear(rows)
 
 
 def silu_gate(gate_up: Tensor) -> Tensor:
