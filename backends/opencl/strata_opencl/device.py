@@ -18,8 +18,6 @@ from strata.kernels.cache import cached
 from strata.kernels.device import Array, View
 from strata_opencl import dialect
 
-_SUB_GROUP_EXTENSIONS = {"cl_intel_subgroups", "cl_intel_required_subgroup_size"}
-
 
 @dataclass(frozen=True, slots=True)
 class OpenclBuffer:
@@ -29,13 +27,12 @@ class OpenclBuffer:
 
 class OpenclDevice:
     capturable = False
+    prelude = dialect.prelude(sub_group_sizes=())  # pyopencl cannot ask which ones a device has
 
     def __init__(self, device: Any) -> None:
         on_cpu = device.type == cl.device_type.CPU
-        can_force = _SUB_GROUP_EXTENSIONS.issubset(device.extensions.split())
         self.name: str = device.name.strip()
         self.location = HOST if on_cpu else "opencl"
-        self.prelude = dialect.prelude(device.sub_group_sizes_intel if can_force else ())
         limit = min(device.max_work_group_size, device.max_work_item_sizes[0])
         self.max_threads = dialect.max_threads(limit, on_cpu=on_cpu)
         self._device = device
