@@ -16,8 +16,8 @@ from strata.engine.lines import Generate, format_command, parse_output
 from strata.models.text import load_tokenizer
 from tests.support.served import Served, user
 
-PROMPT, TOKENS, PAIRS = "Write a long story about a lighthouse.", 64, 5
-LENGTHS = (500, 8000)
+PROMPT, TOKENS, PAIRS = "Write a long story about a lighthouse.", 48, 5
+LENGTHS = (500, 4000)
 ROUTES = ("chat/completions", "responses", "messages")
 
 
