@@ -77,9 +77,11 @@ def _is_shared(sampling: Samplings, context: Context) -> bool:
 
 
 def _alike_rows(sampling: Any, starts: NDArray[np.int64], vocab: int, context: Context) -> Batch:
-    one = (
-        pack([_window(sampling, 0, vocab, context)], vocab) if context else _plain(sampling, vocab)
-    )
+    if context:
+        given = (context.get("prompt"), context.get("reply"), context.get("ban"))
+        one = pack([_window(sampling, 0, vocab, context, *given)], vocab)
+    else:
+        one = _plain(sampling, vocab)
     batch = repeat(one, len(starts))
     batch.records["position"] = starts
     if sampling.seed is None and sampling.temperature != 0:
@@ -104,19 +106,15 @@ def _windows(
     replies = _each("reply", reply, _is_nested(reply), count)
     bans = _each("ban", ban, _is_list(ban), count)
     return [
-        _window(
-            with_seed(samplings[n]),
-            start,
-            vocab,
-            {**context, "prompt": prompts[n], "reply": replies[n], "ban": bans[n]},
-        )
+        _window(with_seed(samplings[n]), start, vocab, context, prompts[n], replies[n], bans[n])
         for n, start in enumerate(starts.tolist())
     ]
 
 
-def _window(sampling: Sampling, position: int, vocab: int, context: Context) -> Window:
-    window = Window(sampling=sampling, position=position)
-    prompt, reply, ban = context.get("prompt"), context.get("reply"), context.get("ban")
+def _window(
+    sampling: Sampling, start: int, vocab: int, context: Context, prompt: Any, reply: Any, ban: Any
+) -> Window:
+    window = Window(sampling=sampling, position=start)
     if prompt is not None or reply is not None:
         window.history = History(_ids("prompt", prompt, vocab), _ids("reply", reply, vocab))
     if ban is not None:
@@ -132,7 +130,7 @@ def _add_drafts(
     rows, vocab = shape
     total = 0
     for window, given in zip(windows, drafts, strict=True):
-        window.drafts = _ids("drafts", given, vocab).tolist()
+        window.drafts = _drafts(given, vocab)
         if len(window.drafts) > MAX_DRAFTS:
             raise InputError(f"drafts: a window holds at most {MAX_DRAFTS}, not {len(given)}")
         total += len(window.drafts)
@@ -143,6 +141,12 @@ def _add_drafts(
         )
     if q is not None:
         _share_probabilities(windows, q, (total, vocab))
+
+
+def _drafts(given: Ids, vocab: int) -> list[int]:
+    if type(given) is list and all(type(token) is int and 0 <= token < vocab for token in given):
+        return given  # for so few ids NumPy's checks cost more than the rest of the window
+    return list(_ids("drafts", given, vocab).tolist())
 
 
 def _share_probabilities(windows: list[Window], q: Array, shape: tuple[int, int]) -> None:

@@ -88,7 +88,7 @@ class Attachments:
         """Returns the buffer's distance from the base."""
         if self._size > self._capacity:
             self._device.read(self._fixed, stream)  # a launch may still be reading the old buffer
-            self._capacity = self._size + self._size // 2
+            self._capacity = self._size + self._size // 8
             self._buffer = self._device.allocate(self._capacity)
         data = np.zeros(self._size, np.uint8)
         for start, part in self._copies:

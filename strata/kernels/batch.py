@@ -66,8 +66,9 @@ RECORD = np.dtype(
         ("probabilities_at", "<i8"),
     ]
 )
-_SETTINGS = struct.Struct("<QI6f")
-_ROW = struct.Struct(f"<{_SETTINGS.size}sIQQHHifII{MAX_DRAFTS}i24x")
+_SETTINGS = struct.Struct("<QI6fI")
+_ROW = struct.Struct(f"<{_SETTINGS.size}sQQHHifII{MAX_DRAFTS}i24x")
+_NO_BAN = (NO_TOKEN, 0.0)
 
 Records = NDArray[Any]
 
@@ -111,19 +112,20 @@ def repeat(one: Batch, count: int) -> Batch:
 def _records(window: Window, vocab: int) -> list[bytes]:
     sampling, count = window.sampling, len(window.drafts)
     exported = window.export is not None
-    drafts = (*window.drafts, *(NO_TOKEN,) * (MAX_DRAFTS - count))
-    seed = (sampling.seed or 0) % 2**64
-    records = []
-    for index in range(count + 1):
-        judged = index < count and _uses_probabilities(window)
-        settings, flags = _settings(sampling, vocab, judged or exported)
-        flags |= judged * Flag.JUDGE | exported * Flag.EXPORT
-        ban, bias = NO_TOKEN, 0.0
-        if index == 0 and window.ban is not None:
-            ban, bias = window.ban, recipe.constant(window.ban_bias)
-        place = (seed, window.position + index, window.draw, index * has_penalties(sampling))
-        records.append(_ROW.pack(settings, flags, *place, ban, bias, index, count + 1, *drafts))
-    return records
+    last = _settings(sampling, vocab, Flag.EXPORT if exported else 0)
+    earlier = _settings(sampling, vocab, Flag.JUDGE) if _uses_probabilities(window) else last
+    seed, draw, penalised = (sampling.seed or 0) % 2**64, window.draw, has_penalties(sampling)
+    ban = _NO_BAN if window.ban is None else (window.ban, recipe.constant(window.ban_bias))
+    drafts = (count + 1, *window.drafts, *(NO_TOKEN,) * (MAX_DRAFTS - count))
+    return [
+        _ROW.pack(
+            earlier if index < count else last,
+            *(seed, window.position + index, draw, index * penalised),
+            *(_NO_BAN if index else ban),
+            *(index, *drafts),
+        )
+        for index in range(count + 1)
+    ]
 
 
 def _attach(batch: Batch, rows: slice, window: Window, vocab: int) -> None:
@@ -159,25 +161,25 @@ def _is_greedy(sampling: Sampling) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _settings(sampling: Sampling, vocab: int, needs_kept_set: bool) -> tuple[bytes, int]:
-    """The part of a record that follows from the settings alone, and its flags."""
+def _settings(sampling: Sampling, vocab: int, task: int) -> bytes:
+    """The part of a record that follows from the settings. A `task` needs the whole kept set."""
     greedy = _is_greedy(sampling)
     temperature = 1.0 if greedy else sampling.temperature or 1.0
     top_k = 1 if greedy else sampling.top_k or 0
     top_k = top_k if 0 < top_k < vocab else vocab
     top_p = 1.0 if sampling.top_p is None else sampling.top_p
 
-    flags = Flag.ACTIVE | (top_p < 1) * Flag.TOP_P | bool(sampling.min_p) * Flag.MIN_P
-    if greedy and not needs_kept_set:
+    flags = task | Flag.ACTIVE | (top_p < 1) * Flag.TOP_P | bool(sampling.min_p) * Flag.MIN_P
+    if greedy and not task:
         flags |= Flag.GREEDY
-    elif top_k < vocab or needs_kept_set:
+    elif top_k < vocab or task:
         flags |= Flag.RANKED
     elif top_p < 1 or not sampling.min_p:
         flags |= Flag.SUMMED
 
     repetition = sampling.repetition_penalty or 1.0
     repetition = min(max(repetition, 1 / recipe.MAX_REPETITION), recipe.MAX_REPETITION)
-    packed = _SETTINGS.pack(
+    return _SETTINGS.pack(
         min(int(top_p * 2**64), 2**64 - 1),
         top_k,
         max(recipe.constant(recipe.LOG2_E / temperature), recipe.TINY),
@@ -186,8 +188,8 @@ def _settings(sampling: Sampling, vocab: int, needs_kept_set: bool) -> tuple[byt
         1 / repetition,
         recipe.constant(sampling.frequency_penalty or 0.0),
         recipe.constant(sampling.presence_penalty or 0.0),
+        flags,
     )
-    return packed, flags
 
 
 def _logarithm(value: float) -> float:

@@ -35,6 +35,8 @@ def edits_of(window: Window, vocab: int) -> Edits | None:
     neutral entry: each row's record says what applies to it.
     """
     sampling, history, penalised = window.sampling, window.history, has_penalties(window.sampling)
+    if not (penalised or sampling.logit_bias or window.ban is not None):
+        return None
     parts = []
     if penalised and history is not None and len(history.ids):
         words = np.minimum(history.reply_counts, _MAX_COUNT) * REPLIED + SEEN

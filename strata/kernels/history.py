@@ -17,9 +17,16 @@ class History:
         prompt: Sequence[int] | NDArray[np.int64] = (),
         reply: Sequence[int] | NDArray[np.int64] = (),
     ) -> None:
-        replied = np.asarray(reply, np.int64)
-        self.ids: NDArray[np.int64] = np.union1d(np.asarray(prompt, np.int64), replied)
-        self.reply_counts = np.bincount(self.ids.searchsorted(replied), minlength=len(self.ids))
+        # Several times quicker than NumPy's set routines. The low bit marks the reply's tokens.
+        marked = np.concatenate(
+            [np.asarray(prompt, np.int32) * 2, np.asarray(reply, np.int32) * 2 + 1]
+        )
+        marked.sort()
+        ids = marked >> 1
+        is_first = np.ones(len(ids), np.bool_)
+        np.not_equal(ids[1:], ids[:-1], out=is_first[1:])
+        self.ids: NDArray[np.int64] = ids[is_first].astype(np.int64)
+        self.reply_counts = np.add.reduceat(marked & 1, is_first.nonzero()[0])
 
     def extend(self, tokens: Iterable[int]) -> None:
         """Add committed tokens of the reply."""

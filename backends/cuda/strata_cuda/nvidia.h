@@ -1,8 +1,9 @@
 // NVIDIA's own part of the prelude.
 
-// Room for 1,024 threads on a multiprocessor, so that two rows can be picked on it at once.
-#define KERNEL(threads) \
-  extern "C" __global__ __launch_bounds__(threads, threads < 64 ? 16 : 1024 / threads)
+// How many blocks must fit a multiprocessor, which limits their registers: two rows of the pick,
+// and enough of the scan to keep memory busy.
+#define RESIDENT(threads) (threads < 256 || __CUDA_ARCH__ < 800 ? 1 : 1280 / threads)
+#define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads, RESIDENT(threads))
 
 #define WHOLE_WARP 0xffffffffu
 #define SHUFFLE_XOR(value, lanes) __shfl_xor_sync(WHOLE_WARP, value, lanes)

@@ -1,19 +1,26 @@
 // Picks that go by rank: top-k, then top-p and min-p, each cutting the pool shorter.
 
-// A rank that not many more than k tokens reach. Chunks are dealt into groups, and the k-th best
-// group has k tokens at or above its own best. With too few groups for that it is only a guess.
-FN u64 likely_floor(const Picking *p, u32 k) {
-  u32 groups = smaller(smaller((k / 16 + 1) * 32, THREADS), p->row.chunks);
-  if (k > 2 * groups) return LOWEST_RANK;
-  u32 wanted_place = smaller(k, groups - groups / 16) - 1;
+#define COMPARED_GROUPS 128
 
+// A rank that not many more than k tokens reach. Chunks are dealt into groups, and the k-th best
+// group has k tokens at or above its own best. For a larger k it is a guess from a sample of the
+// groups: about 3.5 tokens a group reach the best of one that is nearly the worst.
+FN u64 likely_floor(const Picking *p, u32 k) {
+  u32 groups = larger(smaller((k / 16 + 1) * 32, COMPARED_GROUPS), k / 2 + 1);
+  groups = smaller(smaller(groups, THREADS), p->row.chunks);
+  if (k > 2 * groups) return LOWEST_RANK;
+  u32 compared = smaller(groups, COMPARED_GROUPS);
+  u32 wanted_place = smaller(k, compared - compared / 32) - 1;
+
+  bool holds_one = THREAD < compared;
+  u32 group = THREAD * larger(groups, COMPARED_GROUPS) / COMPARED_GROUPS;
   u64 own = 0;
-  if (THREAD < groups) own = p->block->amounts[THREAD] = best_chunk_from(&p->row, THREAD, groups);
+  if (holds_one) own = p->block->amounts[THREAD] = best_chunk_from(&p->row, group, groups);
   BARRIER();  // every group's best is written
   u32 place = 0;
-  for (u32 other = 0; other < (THREAD < groups ? groups : 0); other++)
+  for (u32 other = 0; other < (holds_one ? compared : 0); other++)
     place += p->block->amounts[other] > own;
-  u64 found = broadcast(p->exchange, THREAD < groups && place == wanted_place, own, 0).first;
+  u64 found = broadcast(p->exchange, holds_one && place == wanted_place, own, 0).first;
   return larger64(found - (CHUNK - 1), LOWEST_RANK);  // the top may be its chunk's last token
 }
 

@@ -30,7 +30,7 @@ FN float value_of_edit(const Row *row, u32 chunk, u32 place) {
   return is_allowed ? edited_value(row, value, edit, token) : MINUS_INFINITY;
 }
 
-FN Summary summarise(const Row *row, LOCAL Exchange *exchange, Raw raw, u32 chunk) {
+FN void summarise(const Row *row, LOCAL Exchange *exchange, Raw raw, u32 chunk) {
   bool is_flagged = GUARD && any_nonfinite(row, unpack(raw));
   Values values = masked(row, raw, first_token(chunk), true);
   Places edits = edits_in(row, exchange, raw, chunk);
@@ -47,7 +47,7 @@ FN Summary summarise(const Row *row, LOCAL Exchange *exchange, Raw raw, u32 chun
     EACH_EDIT(place, edits) shares += share_of(value_of_edit(row, chunk, place), top, row->scale);
     summary.shares = team_sum(exchange, shares);
   }
-  return summary;
+  if (LANE == 0 && chunk < row->chunks) row->summaries[chunk] = summary;
 }
 
 // Each team takes `steps` consecutive chunks.
@@ -55,13 +55,11 @@ KERNEL(SCAN_THREADS) void strata_scan(ROW_PARAMETERS, i64 steps) {
   SHARED Exchange exchange;
   Row row = OPEN_ROW();
   u32 chunk = (BLOCK_X * (SCAN_THREADS / TEAM_SIZE) + TEAM) * (u32)steps;
-  Raw ahead = fetch(&row, first_token(chunk));
-  u32 left = (u32)steps;
-  ROLLED do {
-    Raw raw = ahead;  // the next loads are under way during the work: the scan is bound by memory
-    ahead = fetch(&row, first_token(left > 1 ? chunk + 1 : NO_CHUNK));
-    Summary summary = summarise(&row, &exchange, raw, chunk);
-    if (LANE == 0 && chunk < row.chunks) row.summaries[chunk] = summary;
-    chunk++;
-  } while (--left);
+  ROLLED for (i32 left = (i32)steps; left > 0; left -= 2, chunk += 2) {
+    // Two chunks' loads are under way at once, since the scan is bound by memory.
+    Raw raw = fetch(&row, first_token(chunk));
+    Raw next = fetch(&row, first_token(left > 1 ? chunk + 1 : NO_CHUNK));
+    summarise(&row, &exchange, raw, chunk);
+    if (left > 1) summarise(&row, &exchange, next, chunk + 1);
+  }
 }
