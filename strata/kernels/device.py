@@ -36,6 +36,9 @@ class Device(Protocol):
     """The most threads that a block should have. Under 32 means 1, which suits a CPU."""
     capturable: bool
 
+    def __hash__(self) -> int:
+        """Compiled kernels are kept by device. Any class's default hash will do."""
+
     def compile(self, source: str, names: Sequence[str]) -> Sequence[Any]:
         """The kernels of these names."""
 

@@ -20,6 +20,8 @@ _MAX_GRID_ROWS = 65535
 _SUMMARY_BYTES = _MASS_BYTES = 8
 _WORD_BYTES = 4
 
+_Arguments = tuple[Buffer | int, ...]
+
 
 class DevicePicker(Picker):
     def __init__(
@@ -75,11 +77,24 @@ class DevicePicker(Picker):
             return
         buffer, logits = self._reach(logits)
         scan, pick = self._kernels_for(logits)
-        inputs = (buffer, *logits.strides, self.vocab, self._records, self._attachments.base)
-        outputs = (self._masses, self._ballots, self._results, self._host_results, self.max_rows)
+        inputs: _Arguments = (
+            buffer,
+            *logits.strides,
+            self.vocab,
+            self._records,
+            self._attachments.base,
+        )
+        outputs: _Arguments = (
+            self._masses,
+            self._ballots,
+            self._results,
+            self._host_results,
+            self.max_rows,
+        )
         blocks, steps = self._shape.scan_split(rows, self._chunks)
         for first in range(0, rows, _MAX_GRID_ROWS):
-            height, shared = min(rows - first, _MAX_GRID_ROWS), (first, *inputs, self._summaries)
+            height = min(rows - first, _MAX_GRID_ROWS)
+            shared: _Arguments = (first, *inputs, self._summaries)
             launch(scan, (blocks, height), self._shape.scan_threads, (*shared, steps), self.stream)
             launch(pick, (1, height), self._shape.threads, (*shared, *outputs), self.stream)
 
