@@ -39,7 +39,7 @@ class ProcessLink:
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
             env={**defaults, **os.environ},
-            start_new_session=True,  # Ctrl-C is for the server, which lets replies finish first
+            process_group=0,  # Ctrl-C is for the server, which lets replies finish first
         )
         return cls(process)
 

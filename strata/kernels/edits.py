@@ -12,7 +12,7 @@ from strata.sampling import Sampling, check_token_ids
 
 HARD_BAN = -100.0
 SEEN, REPLIED = 1, 2
-"""A token's history is `SEEN` if prompt or reply has it, plus `REPLIED` for each time in the reply."""
+"""A token's history: `SEEN` if prompt or reply has it, plus `REPLIED` for each use in the reply."""
 _MAX_COUNT = 1 << 22  # leaves room for the drafts, and for the token's place in its chunk
 
 
