@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from strata.kernels.arrays import HOST, View, to_host
 from strata.kernels.backends import Backend
 from strata.kernels.batch import Batch, pack, repeat
 from strata.kernels.device import Device
-from strata.kernels.picker import Picker, Result
+from strata.kernels.picker import Picker
 from strata.kernels.window import Window
 
 _NAN_BITS = -1  # in all three types
@@ -71,14 +72,13 @@ def run_on(case: Case, picker: Picker, logits: View) -> Outcome:
     batch = _pack(case, [first, *others])
     picker.load_batch(batch)
     picker.launch(logits)
-    results = picker.results()
+    tokens, statuses, accepted = picker.results()
     exported = b""
     if case.export:  # a row with no token exports nothing
-        drawn = results[Result.TOKEN, : len(first.drafts) + 1] >= 0
+        drawn = np.array(tokens[: len(first.drafts) + 1]) >= 0
         exported = to_host(first.export)[drawn].tobytes()
-    accepted = results[Result.ACCEPTED][batch.records["index"] == 0]
-    tokens, statuses = results[: Result.ACCEPTED].tolist()
-    return Outcome(tokens, statuses, accepted.tolist(), exported)
+    by_window = list(compress(accepted, batch.records["index"] == 0))
+    return Outcome(tokens, statuses, by_window, exported)
 
 
 def lay_out(case: Case, device: Device | None) -> View:

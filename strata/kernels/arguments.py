@@ -1,18 +1,19 @@
 """Checks a caller's arguments to `Sampler` and `Plan`, and packs them."""
 
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import Any, TypeAlias, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 
 from strata.errors import InputError
+from strata.kernels.alike import alike_rows, alike_windows
 from strata.kernels.arrays import view_of
-from strata.kernels.batch import MAX_DRAFTS, Batch, pack, repeat
+from strata.kernels.batch import MAX_DRAFTS, Batch, pack
+from strata.kernels.edits import has_penalties
 from strata.kernels.history import History
 from strata.kernels.window import Array, Window
-from strata.sampling import Sampling, finite_number, fresh_seed, with_seed
+from strata.sampling import Sampling, finite_number, with_seed
 from strata.settings import Settings
 
 Ids: TypeAlias = Sequence[int] | Array
@@ -50,53 +51,56 @@ def pack_arguments(
     if context and (unknown := context.keys() - Context.__optional_keys__):
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     rows, vocab = shape
-    count = rows if drafts is None else len(drafts)
-    starts = _positions(positions, count)
-    if drafts is None and draft_probabilities is None and _is_shared(sampling, context):
-        batch = _alike_rows(sampling, starts, vocab, context)
+    starts = _positions(positions, rows if drafts is None else len(drafts))
+    if drafts is None and draft_probabilities is None:
+        batch = _pack_rows(sampling, starts, vocab, context)
     else:
-        windows = _windows(sampling, starts, vocab, context)
-        _add_drafts(windows, [()] * count if drafts is None else drafts, draft_probabilities, shape)
-        batch = pack(windows, vocab)
+        checked = _checked_drafts([()] * rows if drafts is None else drafts, shape)
+        batch = _pack_windows(sampling, starts, checked, draft_probabilities, vocab, context)
     if (mask := context.get("mask")) is not None:
-        batch.add_mask(slice(0, len(batch.records)), mask, vocab)
+        batch.add_mask(slice(0, batch.rows), mask, vocab)
     if context.get("allow_neg_inf"):
         batch.allow_minus_infinity()
     return batch
 
 
-def _is_shared(sampling: Samplings, context: Context) -> bool:
-    return isinstance(sampling, Sampling) and not (
-        context
-        and (
-            _is_list(context.get("ban"))
-            or _is_nested(context.get("prompt"))
-            or _is_nested(context.get("reply"))
-        )
-    )
+def _pack_rows(sampling: Samplings, starts: list[int], vocab: int, context: Context) -> Batch:
+    if not isinstance(sampling, Sampling) or (context and _has_one_each(context)):
+        return pack(_windows(sampling, starts, vocab, context), vocab)
+    given = context.get("prompt"), context.get("reply"), context.get("ban")
+    one = _window(sampling, 0, vocab, context, *given) if context else None
+    return alike_rows(sampling, starts, vocab, one)
 
 
-def _alike_rows(sampling: Any, starts: NDArray[np.int64], vocab: int, context: Context) -> Batch:
-    if context:
-        given = (context.get("prompt"), context.get("reply"), context.get("ban"))
-        one = pack([_window(sampling, 0, vocab, context, *given)], vocab)
-    else:
-        one = _plain(sampling, vocab)
-    batch = repeat(one, len(starts))
-    batch.records["position"] = starts
-    if sampling.seed is None and sampling.temperature != 0:
-        batch.records["seed"] = np.arange(len(starts), dtype=np.uint64) + np.uint64(fresh_seed())
-    return batch
+def _pack_windows(
+    sampling: Samplings,
+    starts: list[int],
+    drafts: list[list[int]],
+    q: Array | None,
+    vocab: int,
+    context: Context,
+) -> Batch:
+    if isinstance(sampling, Sampling) and q is None and not _may_edit(sampling, context):
+        return alike_windows(sampling, starts, drafts, vocab)
+    windows = _windows(sampling, starts, vocab, context)
+    for window, given in zip(windows, drafts, strict=True):
+        window.drafts = given
+    if q is not None:
+        _share_probabilities(windows, q, (sum(map(len, drafts)), vocab))
+    return pack(windows, vocab)
 
 
-@lru_cache(maxsize=64)
-def _plain(sampling: Sampling, vocab: int) -> Batch:
-    return pack([Window(sampling=sampling, position=0)], vocab)
+def _has_one_each(context: Context) -> bool:
+    histories = context.get("prompt"), context.get("reply")
+    return _is_list(context.get("ban")) or any(map(_is_nested, histories))
 
 
-def _windows(
-    sampling: Samplings, starts: NDArray[np.int64], vocab: int, context: Context
-) -> list[Window]:
+def _may_edit(sampling: Sampling, context: Context) -> bool:
+    given = context and any(context.get(name) is not None for name in ("prompt", "reply", "ban"))
+    return bool(given or sampling.logit_bias or has_penalties(sampling))
+
+
+def _windows(sampling: Samplings, starts: list[int], vocab: int, context: Context) -> list[Window]:
     count = len(starts)
     samplings = _each("sampling", sampling, _is_list(sampling), count)
     if wrong := [item for item in samplings if not isinstance(item, Sampling)]:
@@ -107,7 +111,7 @@ def _windows(
     bans = _each("ban", ban, _is_list(ban), count)
     return [
         _window(with_seed(samplings[n]), start, vocab, context, prompts[n], replies[n], bans[n])
-        for n, start in enumerate(starts.tolist())
+        for n, start in enumerate(starts)
     ]
 
 
@@ -118,35 +122,24 @@ def _window(
     if prompt is not None or reply is not None:
         window.history = History(_ids("prompt", prompt, vocab), _ids("reply", reply, vocab))
     if ban is not None:
-        window.ban = int(_ids("ban", [ban], vocab)[0])
+        window.ban = _few_ids("ban", [ban], vocab)[0]
         bias = context.get("ban_bias", Settings.loop_break_bias)
         window.ban_bias = finite_number("ban_bias", bias)
     return window
 
 
-def _add_drafts(
-    windows: list[Window], drafts: Sequence[Ids], q: Array | None, shape: tuple[int, ...]
-) -> None:
+def _checked_drafts(drafts: Sequence[Ids], shape: tuple[int, ...]) -> list[list[int]]:
     rows, vocab = shape
-    total = 0
-    for window, given in zip(windows, drafts, strict=True):
-        window.drafts = _drafts(given, vocab)
-        if len(window.drafts) > MAX_DRAFTS:
-            raise InputError(f"drafts: a window holds at most {MAX_DRAFTS}, not {len(given)}")
-        total += len(window.drafts)
-    if total + len(windows) != rows:
+    checked = [_few_ids("drafts", given, vocab) for given in drafts]
+    counts = list(map(len, checked))
+    if (most := max(counts, default=0)) > MAX_DRAFTS:
+        raise InputError(f"drafts: a window holds at most {MAX_DRAFTS}, not {most}")
+    if (wanted := sum(counts) + len(counts)) != rows:
         raise InputError(
             f"logits must have a row for each draft and one more for each window:"
-            f" {total + len(windows)} rows, not {rows}"
+            f" {wanted} rows, not {rows}"
         )
-    if q is not None:
-        _share_probabilities(windows, q, (total, vocab))
-
-
-def _drafts(given: Ids, vocab: int) -> list[int]:
-    if type(given) is list and all(type(token) is int and 0 <= token < vocab for token in given):
-        return given  # for so few ids NumPy's checks cost more than the rest of the window
-    return list(_ids("drafts", given, vocab).tolist())
+    return checked
 
 
 def _share_probabilities(windows: list[Window], q: Array, shape: tuple[int, int]) -> None:
@@ -159,15 +152,26 @@ def _share_probabilities(windows: list[Window], q: Array, shape: tuple[int, int]
         first += len(window.drafts)
 
 
-def _positions(positions: Positions, count: int) -> NDArray[np.int64]:
+def _positions(positions: Positions, count: int) -> list[int]:
     if positions is None:
-        return np.arange(count)
+        return list(range(count))
     if not _is_list(positions):
-        return _ids("positions", [positions], _MAX_POSITION).repeat(count)
-    starts = _ids("positions", positions, _MAX_POSITION)
+        return _few_ids("positions", [positions], _MAX_POSITION) * count
+    starts = _few_ids("positions", positions, _MAX_POSITION)
     if len(starts) != count:
         raise InputError(f"positions must be one for all, or {count}, not {len(starts)}")
     return starts
+
+
+def _few_ids(name: str, given: Any, limit: int) -> list[int]:
+    """On a short list, NumPy's checks would cost more than the rest of the call."""
+    if type(given) is list:
+        for item in given:
+            if type(item) is not int or not 0 <= item < limit:
+                break
+        else:
+            return given
+    return list(_ids(name, given, limit).tolist())
 
 
 def _ids(name: str, given: Any, limit: int) -> NDArray[np.int64]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from decimal import Context, Decimal
 from enum import IntEnum
 from functools import lru_cache
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -66,6 +66,13 @@ RECORD = np.dtype(
         ("probabilities_at", "<i8"),
     ]
 )
+RECORD_BYTES = RECORD.itemsize
+OFFSETS: dict[str, int] = {name: entry[1] for name, entry in dict(RECORD.fields or {}).items()}
+_COLUMNS: dict[str, tuple[Literal["Q", "I"], slice]] = {
+    "seed": ("Q", slice(OFFSETS["seed"] // 8, None, RECORD_BYTES // 8)),
+    "position": ("Q", slice(OFFSETS["position"] // 8, None, RECORD_BYTES // 8)),
+    "window_rows": ("I", slice(OFFSETS["window_rows"] // 4, None, RECORD_BYTES // 4)),
+}
 _SETTINGS = struct.Struct("<QI6fI")
 _ROW = struct.Struct(f"<{_SETTINGS.size}sQQHHifII{MAX_DRAFTS}i24x")
 _NO_BAN = (NO_TOKEN, 0.0)
@@ -77,11 +84,24 @@ Records = NDArray[Any]
 class Batch:
     """The records, and the arrays that some of their rows refer to."""
 
-    records: Records
+    data: bytearray
     edits: list[tuple[slice, Edits]] = field(default_factory=list)
     masks: list[tuple[slice, View]] = field(default_factory=list)
     probabilities: list[tuple[slice, View]] = field(default_factory=list)
     exports: list[tuple[slice, View]] = field(default_factory=list)
+
+    @property
+    def rows(self) -> int:
+        return len(self.data) // RECORD_BYTES
+
+    @property
+    def records(self) -> Records:
+        return np.frombuffer(self.data, RECORD)
+
+    def column(self, name: str) -> memoryview:
+        """A whole-number field of every record. On a few rows, `records` costs far more."""
+        code, places = _COLUMNS[name]
+        return memoryview(self.data).cast(code)[places]
 
     def add_mask(self, rows: slice, mask: Array, vocab: int) -> None:
         words = -(-vocab // MASK_WORD_BITS)
@@ -93,8 +113,7 @@ class Batch:
 
 
 def pack(windows: Sequence[Window], vocab: int) -> Batch:
-    packed = bytearray().join([row for window in windows for row in _records(window, vocab)])
-    batch = Batch(np.frombuffer(packed, RECORD))
+    batch = Batch(bytearray().join([row for window in windows for row in _records(window, vocab)]))
     first = 0
     for window in windows:
         rows = slice(first, first + len(window.drafts) + 1)
@@ -105,8 +124,7 @@ def pack(windows: Sequence[Window], vocab: int) -> Batch:
 
 def repeat(one: Batch, count: int) -> Batch:
     """`count` copies of a batch of one row."""
-    records = np.frombuffer(bytearray(one.records.tobytes()) * count, RECORD)
-    return Batch(records, [(slice(0, count), edits) for _, edits in one.edits])
+    return Batch(one.data * count, [(slice(0, count), edits) for _, edits in one.edits])
 
 
 def _records(window: Window, vocab: int) -> list[bytes]:

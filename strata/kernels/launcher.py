@@ -1,26 +1,34 @@
 """Runs the kernel source on any device."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from strata.kernels import program, recipe
 from strata.kernels.arrays import View
 from strata.kernels.attachments import Attachments
-from strata.kernels.batch import RECORD, Batch
+from strata.kernels.batch import RECORD_BYTES, Batch
 from strata.kernels.device import Buffer, Device
 from strata.kernels.picker import Picker, Result, Results
-from strata.kernels.program import Shape
+from strata.kernels.program import VECTOR_BYTES, Shape
 from strata.kernels.window import Array
 
 _MAX_GRID_ROWS = 65535
 _SUMMARY_BYTES = _MASS_BYTES = 8
 _WORD_BYTES = 4
+_LINES = len(Result)
+_BYTE, _WORD = np.dtype(np.uint8), np.dtype(np.int32)
 
-_Arguments = tuple[Buffer | int, ...]
+
+class _Launch(NamedTuple):
+    kernel: Any
+    blocks: tuple[int, int]
+    threads: int
+    others: tuple[Buffer | int, ...]
+    """The arguments after the logits and the attachments, which may move from call to call."""
 
 
 class DevicePicker(Picker):
@@ -39,22 +47,24 @@ class DevicePicker(Picker):
         self._shape = shape or Shape.fitting(device.max_threads)
         self._chunks = chunks = -(-vocab // recipe.CHUNK)
 
-        self._records = self._zeroed(max_rows * RECORD.itemsize)
+        self._records = self._zeroed(max_rows * RECORD_BYTES)
         self._ballots = self._zeroed(max_rows * _WORD_BYTES)
         self._summaries = device.allocate(max_rows * chunks * _SUMMARY_BYTES)
         self._masses = device.allocate(max_rows * chunks * _MASS_BYTES)
-        self._results = self._zeroed(len(Result) * max_rows * _WORD_BYTES)
-        self._host_results = device.allocate(len(Result) * max_rows * _WORD_BYTES, mapped=True)
+        self._results = self._zeroed(_LINES * max_rows * _WORD_BYTES)
+        self._host_results = device.allocate(_LINES * max_rows * _WORD_BYTES, mapped=True)
         self._attachments = Attachments(device, self._ballots, vocab)
         device.read(self._host_results, None)  # the zeroes are there before any other stream runs
 
-        self._kernels: dict[tuple[str, bool], Sequence[Any]] = {}
+        self._uploaded: tuple[bytearray, int | None] | None = None
+        self._layout: object = None
+        self._launches: list[_Launch] = []
         self._copy: tuple[int, Buffer] | None = None
         self._in_use: View | None = None
 
     @cached_property
     def device_results(self) -> Array:
-        return self._device.as_array(self._results, (len(Result), self.max_rows), "int32")
+        return self._device.as_array(self._results, (_LINES, self.max_rows), "int32")
 
     def new_probabilities(self, rows: int) -> Array:
         if self._records.address is None:
@@ -64,51 +74,42 @@ class DevicePicker(Picker):
 
     def _upload(self, batch: Batch) -> None:
         self._attachments.place(batch, self.stream)
-        data = batch.records.view(np.uint8)
         # Rows that the last batch used and this one does not become padding again.
-        if (unused := self.batch.records.nbytes - len(data)) > 0:
-            data = np.concatenate([data, np.zeros(unused, np.uint8)])
-        if len(data):
-            self._device.write(self._records, data, self.stream)
+        data = batch.data.ljust(len(self.batch.data), b"\0")
+        # A greedy call's records are those of the call before, and a copy takes microseconds.
+        if data and (data, self.stream) != self._uploaded:
+            self._device.write(self._records, np.frombuffer(data, _BYTE), self.stream)
+            self._uploaded = data, self.stream
 
     def _run(self, logits: View) -> None:
-        rows, launch = logits.shape[0], self._device.launch
-        if not rows:
+        if not logits.shape[0]:
             return
         buffer, logits = self._reach(logits)
-        scan, pick = self._kernels_for(logits)
-        inputs: _Arguments = (
-            buffer,
-            *logits.strides,
-            self.vocab,
-            self._records,
-            self._attachments.base,
+        base, launch = self._attachments.base, self._device.launch
+        layout = logits.shape, logits.strides, logits.dtype, logits.address % VECTOR_BYTES
+        if layout != self._layout:
+            self._launches, self._layout = list(self._plan(logits)), layout
+        for kernel, blocks, threads, others in self._launches:
+            launch(kernel, blocks, threads, (buffer, base, *others), self.stream)
+
+    def _plan(self, logits: View) -> Iterator[_Launch]:
+        shape, rows = self._shape, logits.shape[0]
+        scan, pick = _compiled(
+            self._device, logits.dtype, self.guard, shape, shape.is_dense(logits)
         )
-        outputs: _Arguments = (
-            self._masses,
-            self._ballots,
-            self._results,
-            self._host_results,
-            self.max_rows,
-        )
-        blocks, steps = self._shape.scan_split(rows, self._chunks)
+        inputs = (*logits.strides, self.vocab, self._records, self._summaries)
+        outputs = (self._masses, self._ballots, self._results, self._host_results, self.max_rows)
+        blocks, steps = shape.scan_split(rows, self._chunks)
         for first in range(0, rows, _MAX_GRID_ROWS):
             height = min(rows - first, _MAX_GRID_ROWS)
-            shared: _Arguments = (first, *inputs, self._summaries)
-            launch(scan, (blocks, height), self._shape.scan_threads, (*shared, steps), self.stream)
-            launch(pick, (1, height), self._shape.threads, (*shared, *outputs), self.stream)
+            yield _Launch(scan, (blocks, height), shape.scan_threads, (first, *inputs, steps))
+            yield _Launch(pick, (1, height), shape.threads, (first, *inputs, *outputs))
 
     def _wait(self) -> Results:
         data = self._device.read(self._host_results, self.stream)
         self._attachments.return_exports(self.stream)
         self._in_use = None
-        return data.view(np.int32).reshape(len(Result), self.max_rows)
-
-    def _kernels_for(self, logits: View) -> Sequence[Any]:
-        dtype, dense = build = logits.dtype, self._shape.is_dense(logits)
-        if build not in self._kernels:
-            self._kernels[build] = _compiled(self._device, dtype, self.guard, self._shape, dense)
-        return self._kernels[build]
+        return np.ndarray((_LINES, self.max_rows), _WORD, data)
 
     def _reach(self, logits: View) -> tuple[Buffer, View]:
         """The logits where the kernels can read them, and how they lie there."""

@@ -32,6 +32,7 @@ class Result(IntEnum):
 
 Results = NDArray[np.int32]
 STATUSES = tuple(Status)
+OK = Status.OK  # a member is slow to look up
 
 
 class Picker(ABC):
@@ -56,8 +57,8 @@ class Picker(ABC):
         self.load_batch(pack(windows, self.vocab), stream)
 
     def load_batch(self, batch: Batch, stream: int | None = None) -> None:
-        if len(batch.records) > self.max_rows:
-            raise InputError(f"{len(batch.records)} rows do not fit a plan for {self.max_rows}")
+        if batch.rows > self.max_rows:
+            raise InputError(f"{batch.rows} rows do not fit a plan for {self.max_rows}")
         self.stream = self.stream if stream is None else stream
         self._upload(batch)
         self.batch = batch
@@ -68,30 +69,35 @@ class Picker(ABC):
 
     def launch_view(self, logits: View, stream: int | None = None) -> None:
         rows, vocab = logits.shape
-        if vocab != self.vocab or not len(self.batch.records) <= rows <= self.max_rows:
+        if vocab != self.vocab or not self.batch.rows <= rows <= self.max_rows:
             raise InputError(
-                f"logits must have {len(self.batch.records)} to {self.max_rows} rows of"
+                f"logits must have {self.batch.rows} to {self.max_rows} rows of"
                 f" {self.vocab}, not shape {logits.shape}"
             )
         self.stream = self.stream if stream is None else stream
         self._run(logits)
 
-    def results(self) -> Results:
-        """Wait, and copy out the results of the loaded rows."""
-        results = self._wait()[:, : len(self.batch.records)].copy()
+    def results(self) -> list[list[int]]:
+        """Wait, and copy out each line of the results, for the loaded rows."""
+        results: list[list[int]] = self._wait()[:, : self.batch.rows].tolist()
         if self.batch.probabilities and BAD_PROBABILITIES in results[Result.STATUS]:
             raise InputError("draft_probabilities must lie from 0 to 1, and no row may be all 0")
         return results
 
     def collect(self) -> list[Verdict]:
         """Wait, and give each loaded window its verdict."""
-        tokens, statuses, accepted = self.results().tolist()
-        sizes = self.batch.records["window_rows"].tolist()
+        tokens, statuses, accepted = self.results()
+        sizes = self.batch.column("window_rows")
         verdicts, first = [], 0
-        while first < len(sizes):
-            rows = slice(first, first + sizes[first])
-            verdicts.append(_verdict(tokens[rows], statuses[rows], accepted[first]))
-            first = rows.stop
+        while first < len(tokens):
+            last = first + accepted[first]
+            if last < first:
+                row = statuses.index(Status.NONFINITE, first) - first
+                verdicts.append(Verdict([], Status.NONFINITE, row))
+            else:
+                status = STATUSES[statuses[last]]
+                verdicts.append(Verdict(tokens[first : last + (status is OK)], status))
+            first += sizes[first]
         return verdicts
 
     def new_probabilities(self, rows: int) -> Array:
@@ -116,13 +122,6 @@ class Picker(ABC):
         if logits.device != reader:
             _announce_copy(logits.device, self.backend)
         return host_bits(logits)
-
-
-def _verdict(tokens: list[int], statuses: list[int], accepted: int) -> Verdict:
-    if accepted < 0:
-        return Verdict([], Status.NONFINITE, statuses.index(Status.NONFINITE))
-    status = STATUSES[statuses[accepted]]
-    return Verdict(tokens[: accepted + (status is Status.OK)], status)
 
 
 @cache

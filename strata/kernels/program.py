@@ -12,6 +12,7 @@ from strata.kernels.picker import BAD_PROBABILITIES, Result
 from strata.kernels.window import Draw, Status
 
 KERNELS = ("strata_scan", "strata_pick")
+VECTOR_BYTES = 16
 _TEAM_SIZE = 32
 _BUSY_TEAMS = 5000  # about as many as a large GPU runs at once
 
@@ -52,7 +53,7 @@ class Shape:
         """Whether these logits suit the build with 16-byte loads alone, which is far smaller."""
         row_bytes = logits.strides[0] * ITEM_BYTES[logits.dtype]
         whole_lanes = logits.shape[1] % (recipe.CHUNK // self.team_size) == 0
-        aligned = logits.strides[1] == 1 and (logits.address | row_bytes) % 16 == 0
+        aligned = logits.strides[1] == 1 and (logits.address | row_bytes) % VECTOR_BYTES == 0
         return self.threads > 1 and whole_lanes and aligned
 
     def scan_split(self, rows: int, chunks: int) -> tuple[int, int]:

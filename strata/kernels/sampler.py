@@ -9,7 +9,7 @@ from strata.errors import InputError
 from strata.kernels.arguments import Context, Ids, Positions, Samplings, pack_arguments
 from strata.kernels.arrays import LOGIT_TYPES, View, producer_stream, view_of
 from strata.kernels.backends import AUTO, open_backend
-from strata.kernels.picker import STATUSES, Picker, Result
+from strata.kernels.picker import OK, STATUSES, Picker, Result
 from strata.kernels.window import Array, Status, Verdict
 from strata.sampling import Sampling
 from strata.settings import setting
@@ -188,9 +188,9 @@ class Plan:
 
 
 def _picks(picker: Picker) -> Picks:
-    tokens, statuses = picker.results()[: Result.ACCEPTED.value].tolist()
+    tokens, statuses, _ = picker.results()
     if not any(statuses):
-        return Picks(tokens, [Status.OK] * len(tokens))
+        return Picks(tokens, [OK] * len(tokens))
     return Picks(tokens, [STATUSES[status] for status in statuses])
 
 

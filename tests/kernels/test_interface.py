@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from strata import InputError, Sampler, Sampling, Status
 from strata.kernels.history import History
@@ -176,3 +178,33 @@ def test_a_history_grows_into_what_a_fresh_one_holds():
     grown.extend([9, 0, 9, 5])
     assert grown.ids.tolist() == fresh.ids.tolist() == [0, 2, 5, 9]
     assert grown.reply_counts.tolist() == fresh.reply_counts.tolist() == [1, 1, 1, 2]
+
+
+@given(
+    st.lists(st.lists(st.integers(0, 2), max_size=7), max_size=5),
+    st.sampled_from([0, 0.7]),
+    st.integers(0, 2**62 - 9),
+)
+def test_shared_settings_give_what_a_copy_for_each_window_gives(backend, drafts, heat, start):
+    sampler, sampling = Sampler(backend), Sampling(temperature=heat, top_k=2, seed=-3)
+    rows = sum(map(len, drafts)) + len(drafts)
+    logits = np.random.default_rng(start).normal(size=(rows, 3)).astype(np.float32)
+    starts = [start + n for n in range(len(drafts))]
+    assert sampler.verify_batch(logits, drafts, sampling, starts) == sampler.verify_batch(
+        logits, drafts, [sampling] * len(drafts), starts
+    )
+    assert sampler.sample(logits, sampling, start) == sampler.sample(
+        logits, [sampling] * rows, start
+    )
+
+
+def test_windows_with_no_seed_differ_even_at_one_position(sampler):
+    verdicts = sampler.verify_batch(np.zeros((40, 1000), np.float32), [[0]] * 20, Sampling(), 0)
+    assert len({verdict.tokens[0] for verdict in verdicts}) > 10
+
+
+def test_one_sampler_follows_changes_of_layout_and_of_size(sampler):
+    wide = np.random.default_rng(0).normal(size=(4, 1025)).astype(np.float32)
+    for logits in wide[:, :512], wide[:2, :512], wide[:, 1:513], wide[:, :1024:2], wide[:, :512]:
+        for typed in logits, logits.astype(np.float16), logits:
+            assert sampler.sample(typed, GREEDY).tokens == typed.argmax(1).tolist()

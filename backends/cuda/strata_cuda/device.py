@@ -1,5 +1,6 @@
 """A GPU through CuPy: NVIDIA's as it stands, and AMD's with another dialect."""
 
+import ctypes
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
@@ -65,7 +66,7 @@ class CupyDevice:
 
     def write(self, buffer: Any, data: NDArray[np.uint8], stream: int | None) -> None:
         # A copy from pageable memory is staged before the call returns.
-        copy = (buffer.address, data.ctypes.data, len(data), runtime.memcpyHostToDevice)
+        copy = (buffer.address, _address(data), len(data), runtime.memcpyHostToDevice)
         self._call(runtime.memcpyAsync, *copy, stream or 0)
 
     def launch(
@@ -101,6 +102,15 @@ class CupyDevice:
 
     def _current(self) -> Any:
         return cupy.cuda.Device(self._index)
+
+
+def _address(data: NDArray[np.uint8]) -> int:
+    """NumPy's own `ctypes` attribute takes several times longer."""
+    return (
+        ctypes.addressof(ctypes.c_char.from_buffer(data))
+        if data.flags.writeable
+        else data.ctypes.data
+    )
 
 
 @lru_cache(maxsize=256)

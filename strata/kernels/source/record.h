@@ -40,12 +40,12 @@ typedef struct {
 } Row;
 
 // Both kernels start with these. A grid is at most 65,535 rows high, hence `first_row`.
-#define ROW_PARAMETERS                                                                  \
-  i64 first_row, GLOBAL const Logit *logits, i64 row_stride, i64 stride, i64 vocab,     \
-      GLOBAL const Record *records, GLOBAL char *attachments, GLOBAL Summary *summaries
+#define ROW_PARAMETERS                                                                 \
+  GLOBAL const Logit *logits, GLOBAL char *attachments, i64 first_row, i64 row_stride, \
+      i64 stride, i64 vocab, GLOBAL const Record *records, GLOBAL Summary *summaries
 #define ROW_NUMBER (first_row + BLOCK_Y)
 #define OPEN_ROW() \
-  open_row(ROW_NUMBER, logits, row_stride, stride, vocab, records, attachments, summaries)
+  open_row(logits, attachments, ROW_NUMBER, row_stride, stride, vocab, records, summaries)
 
 FN Row open_row(ROW_PARAMETERS) {
   Row row;
