@@ -15,5 +15,6 @@ run_cell() {
   fi
 }
 export -f run_cell
+cores=$(env -u OMP_NUM_THREADS nproc) # it would take that variable for the answer
 # shellcheck disable=SC2016
-printf '%s\n' "$@" | xargs -P "${JOBS:-$(nproc)}" -n 1 bash -c 'run_cell "$1"' -
+printf '%s\n' "$@" | xargs -P "${JOBS:-$cores}" -n 1 bash -c 'run_cell "$1"' -

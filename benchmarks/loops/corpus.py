@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.loops.prompts import Half
+from benchmarks.loops.prompts import Part
 from strata.models.text import Tokenizer
 
 REPLY_CHARACTERS = 50_000
@@ -14,7 +14,7 @@ REPETITIVE = {"tests": 1_000_000, "JSON": 500_000, "tables": 400_000, "logs": 30
 """The most tokens to take of each kind."""
 
 
-def replies(kind: str, half: Half, tokenizer: Tokenizer) -> Iterator[tuple[str, list[int]]]:
+def replies(kind: str, half: Part, tokenizer: Tokenizer) -> Iterator[tuple[str, list[int]]]:
     """Pieces of files, each to be read as one long reply, in an order that their text fixes."""
     pieces = {
         zlib.crc32(text.encode()): (name, text)

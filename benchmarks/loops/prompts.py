@@ -4,14 +4,13 @@ from dataclasses import dataclass
 from itertools import cycle
 from typing import Literal
 
-Half = Literal["tune", "report"]
-Part = Literal["tune", "report", "fresh"]
+Part = Literal["tune", "report"]
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 # fmt: off
-_SUBJECTS = {
+_TUNING = {
     "List 100 {}.": [
         "names for a cat", "names for a boat", "words that describe the sea", "names for a bakery",
         "things to pack for a trip", "ideas for a birthday party", "names for a rock band",
@@ -66,22 +65,41 @@ _SUBJECTS = {
         "la musique baroque", "la peinture moderne",
     ],
 }
-# Written after both halves had been read, for the same forms in the same order.
-_FRESH = [
-    ["names for a horse", "gifts for a teacher", "words that describe a storm", "kinds of soup"],
-    ["a red bicycle", "the harvest", "a letter", "the last bus"],
-    ["the tides", "a queen", "iron", "the night"],
-    ["einen Fuchs", "eine Brücke", "den Sommer", "einen Fischer"],
+# For the same forms, in the same order. Nothing is to be tuned on their replies.
+_HELD_OUT = [
+    [
+        "names for a horse", "gifts for a teacher", "words that describe a storm", "kinds of soup",
+        "names for a bookshop", "birds of Asia", "things to do on a rainy day", "words for small",
+    ],
+    [
+        "a red bicycle", "the harvest", "a letter", "the last bus", "a lighthouse", "being young",
+        "an empty house", "the spring",
+    ],
+    ["the tides", "a queen", "iron", "the night", "a volcano", "hope", "a bridge", "the rain"],
+    [
+        "einen Fuchs", "eine Brücke", "den Sommer", "einen Fischer", "eine Uhr", "einen Berg",
+        "eine Hexe", "ein Dorf",
+    ],
     [
         "is 3001 a prime number?", "what is 653 times 418?", "solve x^2 - 9x + 20 = 0.",
-        "how many handshakes do 12 people make?",
+        "how many handshakes do 12 people make?", "what is 7 to the 23 modulo 15?",
+        "what is the square root of 5329?", "how many days are there from 2 May to 9 November?",
+        "what is the least common multiple of 84 and 330?",
     ],
     [
         "unit tests in Python for a stack", "a CSS file for a blog",
         "a C header for an audio library", "an HTML form for a hotel booking",
+        "a JSON config for a text editor", "a SQL schema for a library",
+        "a bash script that renames photos", "a YAML file for a web service",
     ],
-    ["two miners", "a pilot and a tower", "a fox and a hen", "two painters"],
-    ["l'histoire de Lyon", "comment faire du vin", "les marées", "l'électricité"],
+    [
+        "two miners", "a pilot and a tower", "a fox and a hen", "two painters", "two spies",
+        "a baker and a ghost", "a mother and her son", "two chess players",
+    ],
+    [
+        "l'histoire de Lyon", "comment faire du vin", "les marées", "l'électricité",
+        "les règles du tennis", "les volcans", "comment marche un avion", "la littérature russe",
+    ],
 ]
 # fmt: on
 
@@ -99,17 +117,8 @@ class Case:
 
 
 def cases(part: Part) -> list[Case]:
-    """Alternate subjects go to alternate halves, so the two have no prompt in common."""
-    halved = [subjects[part == "report" :: 2] for subjects in _SUBJECTS.values()]
-    columns = [
-        [form.format(subject) for subject in subjects]
-        for form, subjects in zip(_SUBJECTS, _FRESH if part == "fresh" else halved, strict=True)
-    ]
-    turns = [
-        (*turn, prompt)
-        for row, turn in zip(
-            zip(*columns, strict=True), cycle(_TURNS[: 2 if part == "fresh" else None])
-        )
-        for prompt in row
-    ]
+    subjects = _HELD_OUT if part == "report" else _TUNING.values()
+    columns = [map(form.format, each) for form, each in zip(_TUNING, subjects, strict=True)]
+    rows = zip(zip(*columns, strict=True), cycle(_TURNS))
+    turns = [(*turn, prompt) for row, turn in rows for prompt in row]
     return [Case(number, *turn) for number, turn in enumerate(turns)]

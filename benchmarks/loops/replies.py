@@ -20,10 +20,9 @@ ENDINGS = ("own end", "steered end", "stopped", "limit")
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--part", choices=("tune", "report", "fresh"), default="report")
+    parser.add_argument("--part", choices=("tune", "report"), default="report")
     parser.add_argument("--models", nargs="+", choices=(SMALL, LARGE), default=(SMALL, LARGE))
     parser.add_argument("--methods", nargs="*", choices=METHODS, default=METHODS)
-    parser.add_argument("--alone", action="store_true", help="only strong, which is much quicker")
     parser.add_argument("--device")
     arguments = parser.parse_args()
 
@@ -33,9 +32,6 @@ def main() -> None:
     chosen = [case for case in cases(arguments.part) if case.model in arguments.models]
     tokenizer, off, options = load_tokenizer(SMALL), saved["off"], {"device": arguments.device}
 
-    if arguments.alone:
-        generate("strong", chosen, off, saved["strong"], options)
-        return print_alone(saved["strong"], tokenizer)
     generate("off", chosen, off, off, options)
     labels = {case: loop_start(off.replies[case.number], tokenizer) for case in chosen}
     starts = {case: start for case, start in labels.items() if start is not None}
@@ -46,7 +42,7 @@ def main() -> None:
 
     print(f"{len(starts)} of {len(chosen)} replies loop")
     print_table(saved, starts, tokenizer)
-    return print_untouched(saved, [case for case in chosen if case not in starts], tokenizer)
+    print_untouched(saved, [case for case in chosen if case not in starts], tokenizer)
 
 
 def print_table(saved: dict[str, Saved], starts: dict[Case, int], tokenizer: Tokenizer) -> None:
@@ -76,16 +72,6 @@ def print_untouched(saved: dict[str, Saved], others: list[Case], tokenizer: Toke
     same = sum(strong[number] == off[number] for number in quiet)
     print(f"{len(ended)} replies end by themselves, and strong acts on {len(ended) - len(quiet)};")
     print(f"{same} of the other {len(quiet)}, generated afresh, are identical to off")
-
-
-def print_alone(strong: Saved, tokenizer: Tokenizer) -> None:
-    """With no run under off, a reply counts as looping if strong acted or the limit ended it."""
-    endings = Counter(
-        ending("strong", reply, tokenizer)
-        for reply in strong.replies.values()
-        if reply.cause != "eos" or first_action("strong", reply.tokens, tokenizer)
-    )
-    print(f"{endings.total()} of {len(strong.replies)} replies loop: {dict(endings)}")
 
 
 def ending(method: str, reply: Reply, tokenizer: Tokenizer) -> str:
