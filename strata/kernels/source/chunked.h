@@ -69,15 +69,26 @@ FN u32 draw_chunk(const Picking *p, Stretch masses, u64 fraction) {
   return (u32)broadcast(p->exchange, is_mine, chunk, 0).first;
 }
 
-// The rank of a token of the first team's chunk, drawn in proportion to `amounts`.
+// Draws a token of a team's chunk in proportion to `amounts`. Its lane gets its rank, the others 0.
 FN u64 draw_in_chunk(const Picking *p, Values values, u32 chunk, Amounts amounts, u64 fraction) {
-  Stretch stretch = block_scan(p->exchange, sum_of(amounts));
-  u64 point = MULTIPLY_HIGH(fraction, stretch.total), before = stretch.before, drawn = 0;
+  u64 own = sum_of(amounts), through = team_scan(p->exchange, own);
+  u64 point = MULTIPLY_HIGH(fraction, team_max64(p->exchange, through));
+  u64 before = through - own, drawn = 0;
   EACH(j) {
     if (covers(before, amounts.at[j], point)) drawn = rank_at(values, chunk, j);
     before += amounts.at[j];
   }
-  return broadcast(p->exchange, drawn != 0, drawn, 0).first;
+  return drawn;
+}
+
+FN u64 draw_by_share(const Picking *p, u32 chunk, u64 floor, u64 fraction) {
+  u64 drawn = 0;
+  if (WITH_FIRST_TEAM) {
+    Values values = read_chunk(&p->row, chunk);
+    Amounts shares = shares_from(p, values, chunk, floor_at(floor));
+    drawn = draw_in_chunk(p, values, chunk, shares, fraction);
+  }
+  return shared_rank(p, drawn);
 }
 
 // Top-p works by rejection. A token is in the nucleus if the mass ranked ahead of it is short of
@@ -92,9 +103,7 @@ FN u32 pick_chunked(Picking *p) {
     if (attempt > 0 && masses.total < wanted) break;
     Pair fractions = randoms(p, p->row.record->draw, attempt);
     u32 chunk = first_team_only(draw_chunk(p, masses, fractions.first));
-    Values values = read_chunk(&p->row, chunk);
-    Amounts shares = shares_from(p, values, chunk, floor_at(floor));
-    drawn = draw_in_chunk(p, values, chunk, shares, fractions.second);
+    drawn = draw_by_share(p, chunk, floor, fractions.second);
     if (!(p->row.flags & FLAG_TOP_P)) break;
     floor = drawn + 1;
   }

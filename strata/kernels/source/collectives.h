@@ -20,6 +20,14 @@
 #define TEAM (THREAD / TEAM_SIZE)
 #define TEAMS (THREADS / TEAM_SIZE)
 
+// Who goes through work that only the first team needs. The rest would only hold it up, unless
+// their barriers are needed. A wavefront, which may have 64 lanes, stays together.
+#ifdef SHUFFLE_XOR
+#define WITH_FIRST_TEAM (THREAD < 64)
+#else
+#define WITH_FIRST_TEAM true
+#endif
+
 typedef struct {
   u64 by_team[TEAMS];
   u64 message[2];

@@ -16,7 +16,7 @@ FN Outcome decide(Picking *p) {
   } else if (p->best < LOWEST_RANK) {
     outcome.status = STATUS_EMPTY;
   } else if (p->row.flags & FLAG_GREEDY) {
-    outcome.token = pick_greedy(p);
+    if (WITH_FIRST_TEAM) outcome.token = pick_greedy(p);
   } else if (!(p->row.flags & FLAG_RANKED)) {
     outcome.token = pick_chunked(p);
   } else {

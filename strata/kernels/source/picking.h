@@ -99,6 +99,11 @@ FN Values read_live(const Picking *p, u32 step, Raw *ahead) {
 // For work on a single chunk, which the first team does.
 FN u32 first_team_only(u32 chunk) { return TEAM == 0 ? chunk : NO_CHUNK; }
 
+// From the one thread that has a rank to all.
+FN u64 shared_rank(const Picking *p, u64 rank) {
+  return broadcast(p->exchange, rank != 0, rank, 0).first;
+}
+
 FN u32 pick_greedy(const Picking *p) {
   u32 chunk = first_team_only(id_of(p->best) / CHUNK);
   Values values = read_chunk(&p->row, chunk);

@@ -69,7 +69,7 @@ FN bool accepts(const Picking *p, Cut kept, u64 drafted, u32 draft) {
   Values values = read_chunk(&p->row, chunk);
   u64 rank = 0;
   EACH(j) rank = first_token(chunk) + j == draft ? rank_at(values, chunk, j) : rank;
-  Pair sides = both_sides(p, kept, drafted, broadcast(p->exchange, rank != 0, rank, 0).first);
+  Pair sides = both_sides(p, kept, drafted, shared_rank(p, rank));
   return MULTIPLY_HIGH(randoms(p, DRAW_ACCEPT, 0).first, sides.second) < sides.first;
 }
 
@@ -95,5 +95,5 @@ FN u32 judge(Picking *p, Cut kept, u64 drafted, u32 pick) {
   u32 chunk = first_team_only(draw_chunk(p, masses, fractions.first));
   Values values = read_chunk(&p->row, chunk);
   Amounts amounts = residuals(p, kept, drafted, values, chunk);
-  return id_of(draw_in_chunk(p, values, chunk, amounts, fractions.second));
+  return id_of(shared_rank(p, draw_in_chunk(p, values, chunk, amounts, fractions.second)));
 }
