@@ -14,7 +14,7 @@ STEER_BIAS = 1000.0
 # The effort from which a span is closed at the end of a sentence or line. Reasoning is closed
 # sooner, as the model may otherwise end its turn there and give no answer.
 _BAN_EFFORT, _BAN_EFFORT_IN_REASONING = 256, 16
-_NO_NEW_LINE_EFFORT = 48
+_NO_NEW_LINE_EFFORT = 16
 _STEER_ANYWHERE_AFTER, _STOP_AFTER = 48, 96
 _RELAPSE_EFFORT = 128
 

@@ -17,8 +17,10 @@ _FOURTH_ANYWHERE_WORD = 0.5
 _NEW_GRAM = -2.0
 _NEW_FACT = -64.0
 
-# A reply that has just looped is likely to do so again, so for a while repeats weigh more.
-_WARY_TOKENS, _WARY_FACTOR, _WARY_LEAST = 1024, 2.0, 1.0
+# A reply that has just looped is likely to do so again. So for a while repeats weigh more, and a
+# shorter run of a short period makes a loop.
+_WARY_TOKENS, _WARY_FACTOR, _WARY_LEAST = 1024, 3.0, 2.0
+_WARY_RUN_DIVISOR, _WARY_LONGEST_PERIOD = 4, 128
 
 _PAIR_MASK = (1 << 2 * ID_BITS) - 1
 
@@ -46,6 +48,7 @@ class NearLoops:
         self._ends: list[int] = []
         self._table = CopyTable()
         self._periods = Periods(self._ids, LONGEST_PERIOD, min_run)
+        self._relapses: Periods | None = None
         self._period = 0
         self._pairs: set[int] = set()
         self._grams: dict[int, tuple[int, int, int]] = {}
@@ -59,24 +62,41 @@ class NearLoops:
             self._ids.append(symbol.id)
             self._ends.append(self._length)
             self._table.push(symbol.id)
+            if self._length >= self._wary_until:
+                self._relapses = None
             self._period = self._periods.find(self._table.copied)
+            if self._relapses and not self._period:
+                self._period = self._relapses.find(self._table.copied)
             weight = self._weigh(symbol)
-            if weight > 0 and self._length < self._wary_until:
+            if weight > 0 and self._relapses:
                 weight = max(_WARY_FACTOR * weight, _WARY_LEAST)
             self._staleness = min(max(0.0, self._staleness + weight), self._min_run)
             if not self._staleness:
                 self._fresh_until = self._length
             self.found = bool(self._period) or (weight > 0 and self._staleness == self._min_run)
             if self.found:
-                self._wary_until = self._length + _WARY_TOKENS
+                self._become_wary()
 
     def finding(self) -> Finding:
         """Describes the loop, while `found` is true."""
         if not (period := self._period):
             return Finding("near", self._fresh_until, self._in_tokens(self._distance))
         kind: Kind = "counted" if COUNTER in self._ids[-period:] else "exact"
-        run = self._in_tokens(self._periods.needed(period))
+        run = self._in_tokens(self._run(period))
         return Finding(kind, self._length - run, self._in_tokens(period))
+
+    def _run(self, period: int) -> int:
+        ids, start = self._ids, len(self._ids)
+        while start > period and ids[start - 1] == ids[start - 1 - period]:
+            start -= 1
+        return len(ids) - start
+
+    def _become_wary(self) -> None:
+        self._wary_until = self._length + _WARY_TOKENS
+        if self._relapses is None:
+            self._relapses = Periods(
+                self._ids, _WARY_LONGEST_PERIOD, self._min_run // _WARY_RUN_DIVISOR
+            )
 
     def _in_tokens(self, symbols: int) -> int:
         return self._ends[-1] - self._ends[-1 - symbols]

@@ -26,11 +26,16 @@ class Symbols:
     One that follows a word or opens a line, and counts on from an earlier one, is `COUNTER`. So
     is any in a sentence of a numbered list ("37. Add 918 to 35416"). All others keep their values:
     they tell the rows of a table, a log or a JSON file apart.
+
+    Any white space is one symbol, and so is a token said over and over. Then a loop that nests
+    deeper at each turn ("ul li", "ul li li") is exact too.
     """
 
     def __init__(self, spell: Callable[[int], str]) -> None:
         self._spell = spell
         self._digits = ""
+        self._blank: int | None = None
+        self._last: int | None = None
         self._may_count = True
         self._line = ""
         self._in_list = False
@@ -43,6 +48,9 @@ class Symbols:
         goes_on = is_number and piece[0] != " " and len(self._digits) < _MOST_DIGITS
         symbols = [self._number()] if self._digits and not goes_on else []
         self._follow_line(piece)
+        if piece.isspace():
+            token = self._blank = token if self._blank is None else self._blank
+        repeats, self._last = token == self._last, token
         if is_number:
             self._digits += piece
         else:
@@ -51,7 +59,8 @@ class Symbols:
                 self._may_count = True
             elif '"' in piece:
                 self._may_count = False
-            symbols.append(Symbol(token, is_word))
+            if not repeats:
+                symbols.append(Symbol(token, is_word))
         return symbols
 
     def _follow_line(self, piece: str) -> None:

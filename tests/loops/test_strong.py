@@ -42,6 +42,8 @@ LOOPS = {
     "steps with sums": lines(
         lambda n, _: f"{n}. Now add nine to the last result, which is {n * n}."
     ),
+    "nesting deeper": lines(lambda n, _: f'{"  " * n}"body": {{"port": 80, "http": {{', 90),
+    "growing": lines(lambda n, _: f"nav ul{' li' * n} {{ color: red; padding: 0; }}", 24),
     "near": lines(
         lambda _, dice: (
             "It is a realm of infinity, a realm of infinite mystery, a place where "
@@ -97,6 +99,15 @@ def test_the_bans_stop_soon_after_the_loop(tokenizer, opening, loop):
     watched = states(tokenizer, looped + tokenizer.encode(HONEST_CODE))
     acts = [breaker.ban is not None or breaker.stop for breaker in watched]
     assert any(acts) and not any(acts[len(looped) + 64 :])
+
+
+def test_a_relapse_is_seen_sooner_but_only_for_a_while(tokenizer):
+    def second_trigger(between):
+        start = tokenizer.encode(SENTENCE * 30) + tokenizer.encode(HONEST["code"])[:between]
+        watched = states(tokenizer, start + tokenizer.encode("    x = f(x)\n" * 99))
+        return next(at for at, breaker in enumerate(watched) if breaker.loops == 2) - len(start)
+
+    assert second_trigger(200) < 100 < 200 < second_trigger(1100)
 
 
 ANSWER = "It is 42."
