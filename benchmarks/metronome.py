@@ -1,8 +1,9 @@
-"""`strata serve` over a stand-in engine that sends a token each millisecond, at any length.
+"""`strata serve` over a stand-in engine that sends `RATE` tokens a second, at any length.
 
 A model slows down as its reply grows, which would blur what the server itself spends on a token.
 """
 
+import os
 import sys
 import time
 
@@ -25,7 +26,7 @@ def engine():
     for command in map(parse_command, sys.stdin):
         if isinstance(command, Generate):
             for index in range(command.request.max_new):
-                time.sleep(0.001)
+                time.sleep(1 / int(os.environ["RATE"]))
                 write(command.slot, Token(WORDS[index % len(WORDS)]))
             write(command.slot, Done(cause="max_tokens"))
         elif command == "PING":

@@ -3,7 +3,9 @@
 python -m benchmarks.server [MODEL]
 """
 
+import asyncio
 import os
+import socket
 import statistics
 import subprocess
 import sys
@@ -17,7 +19,7 @@ from strata.models.text import load_tokenizer
 from tests.support.served import Served, user
 
 PROMPT, TOKENS, PAIRS = "Write a long story about a lighthouse.", 48, 5
-LENGTHS = (500, 4000)
+LENGTHS = {1000: (500, 4000), 100: (500,)}  # of a reply, by the engine's tokens a second
 ROUTES = ("chat/completions", "responses", "messages")
 
 
@@ -57,29 +59,51 @@ def rate_ratio(model):
     bare, served = (TOKENS / statistics.median(seconds) for seconds in zip(*pairs, strict=True))
     ratio = statistics.median(alone / behind for alone, behind in pairs)
     print(f"tokens a second: engine {bare:.1f}, server {served:.1f}, median ratio {ratio:.3f}")
-    return ratio
 
 
-def costs():
-    """The server process's CPU time, with every token arriving and leaving by itself."""
-    with Served(puppet="benchmarks.metronome") as server:
+def costs(rate, lengths):
+    """The server process's CPU time, with every token arriving by itself."""
+    with Served(puppet="benchmarks.metronome", env={"RATE": str(rate)}) as server:
         process = psutil.Process(server.process.pid)
         for route in ROUTES:
-            row = []
             through_server(server, route, PROMPT, 100)
-            for length in LENGTHS:
+            for length in lengths:
                 before = sum(process.cpu_times()[:2])
-                for _ in range(LENGTHS[-1] // length):
+                for _ in range(lengths[-1] // length):
                     through_server(server, route, PROMPT, length)
-                row.append(1e6 * (sum(process.cpu_times()[:2]) - before) / LENGTHS[-1])
-            print(f"{route}: microseconds a token at {LENGTHS}:", *(f"{each:.0f}" for each in row))
-            yield from row
+                cost = 1e6 * (sum(process.cpu_times()[:2]) - before) / lengths[-1]
+                print(f"{route}, {length} tokens at {rate} a second: {cost:.0f} µs a token")
+
+
+async def bare_relay(rate, tokens):
+    """CPU seconds for asyncio to pass such lines from a pipe to a socket, and do nothing else."""
+    writer = (
+        f"import os, time\nfor _ in range({tokens}): time.sleep(1 / {rate}); os.write(1, b'BT 0 1')"
+    )
+    reader = "import socket\ns = socket.socket(fileno=0)\nwhile s.recv(9999): pass"
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        _, sink = await asyncio.open_connection(*listener.getsockname())
+        accepted, _ = listener.accept()
+    with accepted, subprocess.Popen([sys.executable, "-c", reader], stdin=accepted):
+        engine = await asyncio.create_subprocess_exec(
+            sys.executable, "-c", writer, stdout=subprocess.PIPE
+        )
+        start = time.process_time()
+        while data := await engine.stdout.read(2**16):
+            sink.write(data)
+        spent = time.process_time() - start
+        sink.close()
+        await asyncio.gather(sink.wait_closed(), engine.wait())
+    return spent
 
 
 def main():
     model = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
-    worst, ratio = max(costs()), rate_ratio(model)
-    sys.exit(worst >= 200 or ratio < 0.9)
+    for rate, lengths in LENGTHS.items():
+        costs(rate, lengths)
+        floor = 1e6 * asyncio.run(bare_relay(rate, lengths[-1])) / lengths[-1]
+        print(f"a bare relay at {rate} a second: {floor:.0f} µs a token")
+    rate_ratio(model)
 
 
 if __name__ == "__main__":

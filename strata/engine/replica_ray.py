@@ -20,7 +20,7 @@ from strata.errors import BackendError, InputError, ModelError
 try:
     import ray
 except ImportError:
-    raise BackendError("--ray needs Ray: pip install 'strata-decode[ray]'") from None
+    raise BackendError("--ray needs Ray: pip install ray") from None
 
 _KNOCK_SECONDS = 3.0
 _JOIN_SECONDS = 30.0

@@ -70,6 +70,7 @@ class _Lifetime:
         config = uvicorn.Config(
             app,
             lifespan="off",
+            http="h11",  # the quicker httptools puts no limit on the size of headers
             ws="none",
             access_log=False,
             log_level="warning",

@@ -35,6 +35,13 @@ def test_the_key_is_needed_everywhere_but_at_health(keyed):
     assert statuses == [200, 401, 401]
 
 
+def test_endless_headers_are_cut_off(server):
+    address = urlsplit(server.url)
+    with socket.create_connection((address.hostname, address.port), 10) as client:
+        client.sendall(b"GET /health HTTP/1.1\r\nx: " + b"y" * 70_000)
+        assert client.recv(12) == b"HTTP/1.1 400"
+
+
 def test_with_a_key_any_host_and_origin_will_do(keyed):
     headers = {"x-api-key": "sesame", "host": "llm.example", "origin": "https://app.example"}
     response = keyed.post("Hi", headers=headers)
