@@ -114,5 +114,6 @@ def _table(edits: Edits, vocab: int) -> NDArray[np.uint32]:
     table[:indexes, 0] = bits
     table[:indexes, 1] = indexes + counts.cumsum(dtype=np.uint32) - counts
     table[indexes:, 0] = edits.biases.view(np.uint32)
-    table[indexes:, 1] = edits.history * recipe.CHUNK + edits.ids % recipe.CHUNK
+    in_chunk = edits.ids.astype(np.uint32) & recipe.CHUNK - 1
+    table[indexes:, 1] = edits.history * recipe.CHUNK + in_chunk
     return table

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import lru_cache, reduce
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -66,7 +67,22 @@ def _merged(edits: Edits, more: Edits) -> Edits:
     """`more` is short, and has no history."""
     places = edits.ids.searchsorted(more.ids)
     is_new = edits.ids.take(places, mode="clip") != more.ids
-    ids = np.insert(edits.ids, places[is_new], more.ids[is_new])
-    biases = np.insert(edits.biases, places[is_new], 0)
-    biases[ids.searchsorted(more.ids)] += more.biases
-    return Edits(ids, biases, np.insert(edits.history, places[is_new], 0))
+    # Each of `more` moves up by the new ids before it.
+    places += is_new.cumsum() - is_new
+    if (added := places[is_new]).size:
+        is_old = np.ones(len(edits.ids) + len(added), np.bool_)
+        is_old[added] = False
+        old = is_old.nonzero()[0]
+        arrays = edits.ids, edits.biases, edits.history
+        ids, biases, history = (_spread(array, old, len(is_old)) for array in arrays)
+        ids[places] = more.ids
+    else:
+        ids, biases, history = edits.ids, edits.biases.copy(), edits.history
+    biases[places] += more.biases
+    return Edits(ids, biases, history)
+
+
+def _spread(array: NDArray[Any], places: NDArray[np.intp], size: int) -> NDArray[Any]:
+    spread = np.zeros(size, array.dtype)
+    spread[places] = array
+    return spread
