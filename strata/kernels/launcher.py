@@ -22,12 +22,14 @@ _WORD_BYTES = 4
 _LINES = len(Result)
 _BYTE, _WORD = np.dtype(np.uint8), np.dtype(np.int32)
 
+_Arguments = tuple[Buffer | int, ...]
+
 
 class _Launch(NamedTuple):
     kernel: Any
     blocks: tuple[int, int]
     threads: int
-    others: tuple[Buffer | int, ...]
+    others: _Arguments
     """The arguments after the logits and the attachments, which may move from call to call."""
 
 
@@ -97,8 +99,9 @@ class DevicePicker(Picker):
         scan, pick = _compiled(
             self._device, logits.dtype, self.guard, shape, shape.is_dense(logits)
         )
-        inputs = (*logits.strides, self.vocab, self._records, self._summaries)
-        outputs = (self._masses, self._ballots, self._results, self._host_results, self.max_rows)
+        inputs: _Arguments = (*logits.strides, self.vocab, self._records, self._summaries)
+        results: _Arguments = (self._results, self._host_results, self.max_rows)
+        outputs: _Arguments = (self._masses, self._ballots, *results)
         blocks, steps = shape.scan_split(rows, self._chunks)
         for first in range(0, rows, _MAX_GRID_ROWS):
             height = min(rows - first, _MAX_GRID_ROWS)

@@ -106,11 +106,9 @@ class CupyDevice:
 
 def _address(data: NDArray[np.uint8]) -> int:
     """NumPy's own `ctypes` attribute takes several times longer."""
-    return (
-        ctypes.addressof(ctypes.c_char.from_buffer(data))
-        if data.flags.writeable
-        else data.ctypes.data
-    )
+    if not data.flags.writeable:
+        return data.ctypes.data
+    return ctypes.addressof(ctypes.c_char.from_buffer(data.data))
 
 
 @lru_cache(maxsize=256)
