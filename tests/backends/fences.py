@@ -1,7 +1,5 @@
 """Puts guard regions round every buffer of a device."""
 
-from functools import cache
-
 import numpy as np
 
 from strata.kernels.arrays import View
@@ -19,6 +17,13 @@ class Fenced:
 
     def __getattr__(self, name):
         return getattr(self._device, name)
+
+    # Equal to the device itself, so that the two share compiled kernels.
+    def __eq__(self, other):
+        return other == self._device
+
+    def __hash__(self):
+        return hash(self._device)
 
     def allocate(self, nbytes, *, mapped=False):
         whole = self._poisoned(nbytes + 2 * _GUARD_BYTES, mapped)
@@ -57,6 +62,3 @@ class Fenced:
         whole = self._device.allocate(nbytes, mapped=mapped)
         self._device.write(whole, np.full(nbytes, _POISON, np.uint8), None)
         return whole
-
-
-fenced = cache(Fenced)  # kernels are compiled once for each device object

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from strata.conformance.case import Layout, lay_out, run, run_on
 from strata.kernels.backends import REFERENCE, Backend, open_backend
 from strata.kernels.program import Shape
-from tests.backends.fences import fenced
+from tests.backends.fences import Fenced
 from tests.backends.pickers import picker_for
 from tests.backends.strategies import cases
 
@@ -46,7 +46,7 @@ def test_agrees_with_the_reference(backend, build, pytestconfig):
 
 def _run_between_fences(case, backend, shape):
     """Twice, since a launch must leave its buffers fit for the next."""
-    device = fenced(open_backend(backend).device)
+    device = Fenced(open_backend(backend).device)
     picker, logits = picker_for(case, Backend(backend, device), shape), lay_out(case, device)
     before = _bytes_of(logits, device)
     outcomes = [run_on(case, picker, logits) for _ in range(2)]
