@@ -5,9 +5,12 @@
 use_packages sycl dpctl intel-opencl-rt
 need_command ocloc intel-opencl-icd
 
-# This compiler is slow, so each path gets one build.
+# This compiler takes up to a minute for a build. So each path gets one, and only the argument
+# `all` crosses both forms with both sizes.
 suite() { pytest tests/backends/test_agreement.py --backend "sycl-$1-on-cpu" -k "$2" --examples 100; }
-suite source16 few_teams
 suite source32 dense16
 suite spirv16 dense32
-suite spirv32 float32
+if [ "${1:-}" = all ]; then
+  suite source16 few_teams
+  suite spirv32 float32
+fi

@@ -45,7 +45,7 @@ jobs:
         uses: mamba-org/setup-micromamba@v2
       - if: matrix.cell == 'ray' # it makes namespaces, which Ubuntu forbids by default
         run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
-      - run: ci/${{ matrix.cell }}.sh
+      - run: ci/${{ matrix.cell }}.sh ${{ matrix.cell == 'sycl-gpu-paths' && 'all' || '' }}
 
   # The repository variable GPU_BACKENDS lists those that have a runner, as in ["cuda", "hip"].
   # A runner is labelled with its backend, and its python3 has the vendor's PyTorch and extra.
