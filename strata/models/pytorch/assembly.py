@@ -17,6 +17,8 @@ from strata.models.pytorch.mtp import Mtp
 from strata.models.pytorch.mtp_weights import UnfitHead
 from strata.models.pytorch.ops import plain
 from strata.models.pytorch.placement import Growth, Placement
+from strata.models.pytorch.quant.filling import put
+from strata.models.pytorch.quant.layouts import Matrix, moved
 from strata.models.pytorch.runner import Runner
 from strata.models.pytorch.site import Operators, Site
 from strata.models.pytorch.stage import EndOfStage, Stage
@@ -99,7 +101,7 @@ def _assemble_mtp(modules: Any, model: Any, plan: Plan, last: Site) -> Mtp:
     embedding = model.get_input_embeddings().weight
     if embedding is model.get_output_embeddings().weight and site.device.type != "cpu":
         embedding = last.output.weight  # which is there already
-    embedding = embedding.to(site.device)
+    embedding = moved(embedding, site.device)
     return Mtp(modules, site, embedding=embedding, output=last.output, weight_bytes=size)
 
 
@@ -170,12 +172,13 @@ def _stage_model(model: Any, prefix: str, plan: Plan, site: Site, numbers: range
 def _localise(model: Any, site: Site, *, first: bool, last: bool) -> None:
     """Bring what surrounds the layers to the stage's device, but for what it does not need."""
     head = model.get_output_embeddings()
-    for module in model.modules():
+    for module in [m for m in model.modules() if not isinstance(m, Matrix | nn.ParameterList)]:
         is_unused = not last if module is head else not first and isinstance(module, nn.Embedding)
-        for name, weight in list(module.named_parameters(recurse=False)):
-            here = weight.new_zeros((), device=site.device).expand(weight.shape)
-            here = here if is_unused else weight.to(site.device)
-            setattr(module, name, nn.Parameter(here, requires_grad=False))
+        packed = [pair for pair in module.named_children() if isinstance(pair[1], Matrix)]
+        weight: Any
+        for name, weight in [*module.named_parameters(recurse=False), *packed]:
+            nothing = torch.zeros((), dtype=weight.dtype, device=site.device).expand(weight.shape)
+            put(module, name, nothing if is_unused else moved(weight, site.device))
         if is_unused and module is not head:
             module.forward = lambda ids, *_, row=module.weight[0], **__: row.expand(*ids.shape, -1)
     model.to(site.device)

@@ -8,6 +8,8 @@ from torch import Tensor
 from torch.nn import functional
 from transformers.integrations import moe
 
+from strata.models.pytorch.quant.layouts import Matrix, kind_of
+
 FEW_TOKENS = 32
 """Up to here each token may read its own experts. More tokens are sorted by expert."""
 
@@ -46,10 +48,11 @@ class Experts:
     def __init__(self, module: Any) -> None:
         self.module = module
         names = "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
-        self.matrices: list[Tensor] = [getattr(module, name) for name in names]
-        """`[experts, outputs, inputs]`, up and then down."""
+        self.matrices: list[Any] = [getattr(module, name) for name in names]
+        """`[experts, outputs, inputs]`, up and then down. Each is a tensor or a `Matrix`."""
         if module.is_transposed:
-            self.matrices = [matrix.mT for matrix in self.matrices]
+            self.matrices = [m.mT if isinstance(m, Tensor) else m for m in self.matrices]
+        self.is_packed = any(isinstance(matrix, Matrix) for matrix in self.matrices)
         self.biases: list[Tensor | None] = [
             getattr(module, f"{name}_bias") if module.has_bias else None for name in names
         ]
@@ -59,7 +62,7 @@ class Experts:
         is_usual = module.has_gate and type(module)._apply_gate is moe._default_apply_gate
         self.gate = activation_name(module.act_fn) if is_usual else None
         """The gate operator's name for `activate`, if it has one."""
-        self.kind = type(module), self.matrices[0].shape
+        self.kind = type(module), *map(kind_of, self.matrices)
 
     @staticmethod
     def fits(module: Any) -> bool:
@@ -68,6 +71,23 @@ class Experts:
         )
 
     def __call__(self, rows: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-        """By transformers' own code."""
+        """By transformers' own code, if that can read the matrices."""
+        if self.is_packed:
+            return self._one_by_one(rows, chosen, weights)
         mixed: Tensor = type(self.module).forward(self.module, rows, chosen, weights)
         return mixed
+
+    def _one_by_one(self, rows: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        outputs = rows.new_zeros(*chosen.shape, rows.shape[1])
+        for number in set(chosen.flatten().tolist()):
+            tokens, ranks = torch.where(chosen == number)
+            inner = self.activate(self._product(rows[tokens], 0, number))
+            outputs[tokens, ranks] = self._product(inner, 1, number)
+        return (outputs.float() * weights[..., None]).sum(1).to(rows.dtype)
+
+    def _product(self, rows: Tensor, step: int, number: int) -> Tensor:
+        matrices, biases = self.matrices[step], self.biases[step]
+        bias = None if biases is None else biases[number]
+        if isinstance(matrices, Matrix):
+            return matrices.expert(number).forward(rows, bias)
+        return functional.linear(rows, matrices[number], bias)

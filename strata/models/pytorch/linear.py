@@ -1,7 +1,7 @@
 """Matmuls, in the form that is fastest for a window's few rows."""
 
 import platform
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Self, TypeAlias
@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from strata.models.pytorch.quant.layouts import Matrix, Weight, join, kind_of
+
 _TYPICAL_ROWS = 256  # only steers the blocking; this one measured best from 1 row to 256
 _EXACT_ROWS, _ROW_STEP = 16, 8
 
@@ -17,10 +19,12 @@ Matmul: TypeAlias = Callable[[Tensor], Tensor]
 
 
 class Linear:
-    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+    def __init__(self, weight: Weight, bias: Tensor | None = None) -> None:
         self.weight, self.bias = weight, bias
-        self.kind = weight.shape, bias is None
+        self.kind = kind_of(weight), bias is None
         self._packed: Matmul | None = None
+        if isinstance(weight, Matrix):
+            return
         # Given several rows, BLAS repacks the weights on every call, and 4 rows cost twice as
         # much as one. So they are packed once, and only their shape is kept beside that.
         if weight.is_cpu and weight.dtype == torch.float32 and _can_pack():
@@ -30,13 +34,17 @@ class Linear:
     @classmethod
     def of(cls, *parts: nn.Linear, order: Tensor | None = None) -> Self:
         """One product for layers that read the same input, its outputs taken in `order`."""
-        weight = _joined([part.weight for part in parts], order)
+        weight = join([part.weight for part in parts], order)
         if all(part.bias is None for part in parts):
             return cls(weight)
-        biases = [weight.new_zeros(p.out_features) if p.bias is None else p.bias for p in parts]
-        return cls(weight, _joined(biases, order))
+        like = next(part.bias for part in parts if part.bias is not None)
+        biases = [like.new_zeros(p.out_features) if p.bias is None else p.bias for p in parts]
+        bias = torch.cat(tuple(biases)).detach()
+        return cls(weight, bias if order is None else bias[order.to(bias.device)])
 
     def __call__(self, rows: Tensor) -> Tensor:
+        if isinstance(self.weight, Matrix):
+            return self.weight.forward(rows, self.bias)
         if self._packed is None:
             return functional.linear(rows, self.weight, self.bias)
         return self._packed(rows)
@@ -76,8 +84,3 @@ def _can_pack() -> bool:
 def _is_intel() -> bool:
     linux = Path("/proc/cpuinfo")
     return "GenuineIntel" in (linux.read_text() if linux.exists() else platform.processor())
-
-
-def _joined(parts: Sequence[Tensor], order: Tensor | None) -> Tensor:
-    whole = torch.cat(list(parts)) if len(parts) > 1 else parts[0].detach()
-    return whole if order is None else whole[order.to(whole.device)]

@@ -16,6 +16,7 @@ from torch import Tensor
 from strata.config import MAX_WINDOW_ROWS
 from strata.models.pytorch.batch import Batch, Columns, Mark
 from strata.models.pytorch.linear import Linear
+from strata.models.pytorch.quant.layouts import Weight, look_up
 from strata.models.pytorch.site import Site
 
 NO_DRAFT = -1
@@ -24,13 +25,14 @@ _UNREAD = 1  # a row of version 0, which has no drafts. Padding's columns lead h
 
 class Mtp:
     def __init__(
-        self, modules: Any, site: Site, *, embedding: Tensor, output: Linear, weight_bytes: int
+        self, modules: Any, site: Site, *, embedding: Weight, output: Linear, weight_bytes: int
     ) -> None:
         """`modules` are those of `mtp_weights`, with their stand-ins on a site of their own."""
         self.site, self.output, self.weight_bytes = site, output, weight_bytes
         (self.store,) = site.stores.values()
         self._modules, self._embedding = modules, embedding
-        self._hidden = embedding.new_zeros(site.versions * MAX_WINDOW_ROWS, embedding.shape[1])
+        shape = site.versions * MAX_WINDOW_ROWS, embedding.shape[1]
+        self._hidden = torch.zeros(shape, dtype=site.dtype, device=site.device)
 
     def state(self, mark: Mark) -> list[Tensor]:
         return [self._hidden[mark.version * MAX_WINDOW_ROWS + mark.pending]]
@@ -69,7 +71,7 @@ class Mtp:
 
     def _inputs(self, tokens: Tensor, hidden: Tensor) -> tuple[Tensor, dict[str, Any]]:
         """The arguments of the layer, and of its attention."""
-        modules, embedded = self._modules, self._embedding.index_select(0, tokens)
+        modules, embedded = self._modules, look_up(self._embedding, tokens)
         joined = torch.cat([modules.enorm(embedded), modules.hnorm(hidden)], dim=1)
         rows = modules.eh_proj(joined)[None]
         positions = self.site.batch.columns.position[None]

@@ -12,6 +12,7 @@ from strata.models.pytorch.batch import FINAL_STATES
 from strata.models.pytorch.experts import Experts, Routing, activation_name
 from strata.models.pytorch.linear import Linear
 from strata.models.pytorch.norm import Norm
+from strata.models.pytorch.quant.filling import put
 from strata.models.pytorch.site import Site
 
 Forward = Callable[..., Any]
@@ -89,7 +90,7 @@ def linear(module: nn.Module, site: Site) -> Forward | None:
     if type(module) is not nn.Linear:
         return None
     matrix = Linear.of(module)
-    module.weight = nn.Parameter(matrix.weight, requires_grad=False)
+    put(module, "weight", matrix.weight)
 
     def forward(rows: Tensor) -> Tensor:
         products = site.operators.project(rows.reshape(-1, rows.shape[-1]), matrix)
@@ -154,12 +155,12 @@ def experts(module: nn.Module, site: Site) -> Forward:
 def head(module: nn.Linear, site: Site) -> Forward:
     """Only the rows that were asked for get logits."""
     matrix = site.output = Linear.of(module)
-    module.weight = nn.Parameter(matrix.weight, requires_grad=False)
+    put(module, "weight", matrix.weight)
 
     def forward(hidden_states: Tensor) -> Tensor:
         states = site.batch.shared[FINAL_STATES] = hidden_states.squeeze(0)
         rows = states.index_select(0, site.batch.columns.picked)
-        return (matrix(rows) if len(rows) else rows.new_empty(0, len(matrix.weight)))[None]
+        return (matrix(rows) if len(rows) else rows.new_empty(0, module.out_features))[None]
 
     return forward
 

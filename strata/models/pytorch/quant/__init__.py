@@ -1,0 +1,1 @@
+"""Quantised weights, which stay packed on their device."""
