@@ -9,6 +9,7 @@ from torch.nn import functional
 from transformers.integrations import moe
 
 from strata.models.pytorch.quant.layouts import Matrix, kind_of
+from strata.models.pytorch.structure import holds_experts
 
 FEW_TOKENS = 32
 """Up to here each token may read its own experts. More tokens are sorted by expert."""
@@ -64,11 +65,7 @@ class Experts:
         """The gate operator's name for `activate`, if it has one."""
         self.kind = type(module), *map(kind_of, self.matrices)
 
-    @staticmethod
-    def fits(module: Any) -> bool:
-        return hasattr(module, "is_transposed") and not getattr(
-            module, "has_post_expert_norm", False
-        )
+    fits = staticmethod(holds_experts)
 
     def __call__(self, rows: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """By transformers' own code, if that can read the matrices."""

@@ -15,6 +15,11 @@ def weight_bytes(module: nn.Module) -> int:
     return sum(weight.nbytes for weight in module.parameters())
 
 
+def holds_experts(module: nn.Module) -> bool:
+    """In the form of transformers' experts interface that the operators know."""
+    return hasattr(module, "is_transposed") and not getattr(module, "has_post_expert_norm", False)
+
+
 def towers(model: Any) -> list[str]:
     """The modules of a multimodal model that are beside its decoder, such as a vision encoder."""
     if model.config.get_text_config() is model.config:

@@ -10,10 +10,9 @@ from torch import Tensor, nn
 from transformers.utils.logging import tqdm
 
 from strata.errors import ModelError
-from strata.models.pytorch.experts import Experts
 from strata.models.pytorch.memory import room_for
 from strata.models.pytorch.quant.layouts import Matrix, Packed, Weight, parts_of, unpacked
-from strata.models.pytorch.structure import towers
+from strata.models.pytorch.structure import holds_experts, towers
 
 Source: TypeAlias = Callable[[torch.device], Weight]
 """Reads one weight onto a device. For the meta device it reads nothing, and gives the real size.
@@ -86,7 +85,7 @@ def _suited(outline: Any, name: str, weight: Weight, origin: str) -> Weight:
     path, _, attribute = name.rpartition(".")
     module = outline.get_submodule(path)
     shape = [*getattr(module, attribute).shape]
-    is_experts = Experts.fits(module) and len(shape) == 3
+    is_experts = holds_experts(module) and len(shape) == 3
     if isinstance(weight, Matrix) and is_experts and module.is_transposed:
         shape[1:] = shape[2], shape[1]
     if [*weight.shape] != shape:
