@@ -1,6 +1,7 @@
 """One stream of each architecture on a GPU, as a share of what its memory's bandwidth allows.
 
-bfloat16, seeded weights at the published shapes, a 128-token prompt, greedy, no drafts.
+bfloat16, seeded weights at the published shapes, greedy, no drafts. Decoding follows a prompt of
+128 tokens, and with `--long` also one of 32,768.
 """
 
 import argparse
@@ -16,8 +17,8 @@ from strata.models.pytorch.fallback import Fallback
 from strata.models.pytorch.placement import Placement, layout_for
 from tests.support import seeded
 
-SHAPES = ["qwen3-8b", "granite-8b", "gemma3-12b", "qwen3-30b-a3b", "glm-4.7-flash"]
-PREFILL, CONTEXT = 4096, 8192
+SHAPES = ["qwen3-8b", "granite-8b", "gemma3-12b", "qwen3-30b-a3b", "glm-4.7-flash", "qwen3.5-27b"]
+PREFILL, LONG, CONTEXT = 4096, 32_768, 33_280
 
 
 def fallback_runner(shape):
@@ -27,12 +28,12 @@ def fallback_runner(shape):
     return Fallback(model, Placement(stages, CONTEXT, CONTEXT, layout), slots=1)
 
 
-def prefill_rate(engine):
-    engine.submit(0, Request(tokens=captured.prompt(PREFILL), max_new=1))
+def prefill_rate(engine, length=PREFILL):
+    engine.submit(0, Request(tokens=captured.prompt(length), max_new=1))
     start = time.perf_counter()
     while engine.busy:
         engine.step()
-    return PREFILL / (time.perf_counter() - start)
+    return length / (time.perf_counter() - start)
 
 
 def warm_engine(shape, *, fallback=False):
@@ -49,15 +50,23 @@ def report(shape, engine):
     print(f"{shape:16}decode {rate:6.1f}, {share:.1%} of the limit; prefill {prefill:,.0f}")
 
 
+def report_long(engine):
+    prefill, rate = prefill_rate(engine, LONG), captured.strata_rate(engine, length=LONG)
+    print(f"{'  at 32k':16}decode {rate:6.1f}; prefill {prefill:,.0f}")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", default=SHAPES)
     parser.add_argument("--fallback", action="store_true", help="through transformers' own cache")
+    parser.add_argument("--long", action="store_true", help="at 32k tokens too")
     arguments = parser.parse_args()
     print(torch.cuda.get_device_name())
     for shape in arguments.shapes:
         engine = warm_engine(shape, fallback=arguments.fallback)
         report(shape, engine)
+        if arguments.long:
+            report_long(engine)
         engine.model.close()
 
 

@@ -86,7 +86,7 @@ def test_check_with_no_flags_is_a_whole_report_and_names_a_wrong_operator(monkey
     from strata.models.pytorch.ops import plain
 
     twins = {name: getattr(plain, name) for name in trial.OPERATORS}
-    twins["gate"] = lambda *arguments: -plain.gate(*arguments)
+    twins["project"] = lambda *arguments: -plain.project(*arguments)
     shape = {"model_type": "llama", "hidden_size": 64, "intermediate_size": 64}
     monkeypatch.setattr(ops, "fused", SimpleNamespace(**twins), raising=False)
     monkeypatch.setattr(specimens, "SPECIMENS", {"Tiny": shape | {"num_attention_heads": 2}})
@@ -96,7 +96,7 @@ def test_check_with_no_flags_is_a_whole_report_and_names_a_wrong_operator(monkey
     rows = [line.split() for line in out.splitlines() if line]
     assert code == 1
     assert {"PyTorch", "System", "Backend"} <= {row[0] for row in rows}
-    assert ["cpu", "gate", "FAILED"] in rows
+    assert ["cpu", "project", "FAILED"] in rows
     assert ["cpu", "add_norm", "0e+00"] in rows
     assert "gate on cpu: its results are wrong" in err
 

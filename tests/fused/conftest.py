@@ -26,3 +26,10 @@ def unreached():
         return sorted(each.__name__ for each in left)
 
     return unreached
+
+
+@pytest.fixture(autouse=True)
+def _as_on_a_gpu(monkeypatch):
+    """The CPU would keep its weights in a library's layout, and its modules' own sums."""
+    monkeypatch.setattr("strata.models.pytorch.linear._can_pack", lambda: False)
+    monkeypatch.setattr("strata.models.pytorch.swaps.sums._LEFT_ALONE", None)

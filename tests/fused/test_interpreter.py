@@ -51,8 +51,9 @@ CASES = {
 
 
 @contextmanager
-def interpreted(target):
+def interpreted(target, split=16):
     """Yields the names of the kernels that have been launched."""
+    from triton.language import constexpr
     from triton.runtime.interpreter import InterpretedFunction, InterpreterBuilder
 
     launched, run = set(), InterpretedFunction.run
@@ -72,6 +73,9 @@ def interpreted(target):
         patch.setattr(InterpretedFunction, "run", noted)
         patch.setattr(InterpreterBuilder, "create_splat", splat_keeping_truth)
         patch.setattr(platform, "target", lambda device: target)
+        # So that short texts cross splits, and longer splits too.
+        for name, value in ("_SHORTEST_SPLIT", split), ("_DOUBLING", 1), ("_FOLDS_AT_ONCE", 2):
+            patch.setattr(f"strata.models.pytorch.ops.fused.attention.{name}", constexpr(value))
         yield launched
 
 
@@ -82,7 +86,7 @@ def tried(case):
     options = {"device": "cpu", "dtype": dtype, "kv_dtype": changes.get("kv_dtype", "auto")}
     with tempfile.TemporaryDirectory() as folder:
         runner = load_model(Config(model=seeded.write(kind, folder, **shape), **options))
-    with interpreted(target) as launched:
+    with interpreted(target, 64 if chunk > 64 else 16) as launched:
         return trial.fuse(runner, runner.parts[0], capture=False, chunk=chunk), launched
 
 
@@ -121,7 +125,9 @@ class Replaying(Stream):
 def test_an_mtp_head_passes_its_trial_and_drafts_rightly_in_padded_replays(
     kind, changes, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("strata.models.pytorch.ops.fused.attention._PARTS_IN_ALL", 2)  # for speed
+    monkeypatch.setattr(
+        "strata.models.pytorch.ops.fused.attention._WINDOW_PROGRAMS", 2
+    )  # for speed
     pair = mtp.seeded_pair(kind, **changes)
     options = {"device": "cpu", "context": 64, "slots": 3, "spare_slots": 0}
     runner = load_model(Config(model=pair.save(tmp_path), **options))

@@ -101,17 +101,20 @@ def fused(monkeypatch):
     return module
 
 
+NEVER_CALLED = "add_up", "convolve", "project_heads"
+
+
 def crashing(*arguments):
     raise RuntimeError("out of resource: shared memory\nand much more")
 
 
 def wrong_in_one_row(*arguments):
-    rows = plain.gate(*arguments)
+    rows = plain.project(*arguments)
     return rows.index_fill(0, torch.tensor([40]), 0) if len(rows) > 40 else rows
 
 
 def not_finite(*arguments):
-    return plain.gate(*arguments) * torch.nan
+    return plain.project(*arguments) * torch.nan
 
 
 def forgetful(projected, layer, batch):
@@ -126,8 +129,8 @@ def forgetful(projected, layer, batch):
     ("name", "fault", "said"),
     [
         ("attend", crashing, "and so uncaptured.*shared memory.*strata check"),
-        ("gate", wrong_in_one_row, "which is slower, because its results are wrong"),
-        ("gate", not_finite, "wrong, by inf"),
+        ("project", wrong_in_one_row, "which is slower, because its results are wrong"),
+        ("project", not_finite, "wrong, by inf"),
         ("recur", forgetful, "results are wrong"),
     ],
 )
@@ -138,7 +141,7 @@ def test_a_faulty_operator_falls_back_alone(runner, fused, caplog, name, fault, 
         trial.fuse(runner, runner.parts[0], capture=True)
     (line,) = (each.message for each in caplog.records if each.name.startswith("strata"))
     assert re.fullmatch(f"cpu runs {name} unfused, .*{said}.*", line)
-    unfused = {each: getattr(plain, each) for each in (name, "convolve")}  # it never convolves
+    unfused = {each: getattr(plain, each) for each in (name, *NEVER_CALLED)}
     assert vars(runner.parts[0].site.operators) == vars(fused) | unfused
     np.testing.assert_array_equal(run(runner, Feed(0, tokens(50), 4)), expected)
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from strata.config import MAX_WINDOW_ROWS, Config
 from strata.kernels.hardware import gist
 from strata.models.pytorch import platform, trial
-from strata.models.pytorch.experts import FEW_TOKENS, Experts
+from strata.models.pytorch.experts import Experts
 from strata.models.pytorch.memory import room_for
 from strata.models.pytorch.mtp import Mtp
 from strata.models.pytorch.mtp_weights import UnfitHead
@@ -24,7 +24,7 @@ from strata.models.pytorch.site import Operators, Site
 from strata.models.pytorch.stage import EndOfStage, Stage
 from strata.models.pytorch.structure import layers_of, text_only, weight_bytes
 from strata.models.pytorch.survey import Survey
-from strata.models.pytorch.swaps import attention, recurrent, rowwise
+from strata.models.pytorch.swaps import attention, recurrent, rowwise, sums
 
 _log = logging.getLogger(__name__)
 
@@ -132,8 +132,6 @@ def assemble_plain(model: Any, plan: Plan, placement: Placement, options: Config
     versions = state_versions(options.slots, len(placement.stages))
     context = placement.growth.context if placement.growth else placement.context
     captured = max(options.slots * MAX_WINDOW_ROWS, 2 * MAX_WINDOW_ROWS)
-    if any(map(Experts.fits, model.modules())):
-        captured = min(captured, FEW_TOKENS)
     operators, prefix, stages = cast(Operators, plain), layers_of(model)[0], []
     with room_for("the model's state"), torch.no_grad():
         for device, numbers in placement.stages:
@@ -207,6 +205,8 @@ def _swap(module: Any, prefix: str, plan: Plan, site: Site) -> None:
     elif forward := _for_leaf(module, plan, site):
         module.forward = forward
     else:
+        if prefix.removesuffix(".") in plan.survey.summing:
+            module.forward = sums.with_own_sums(module, site)
         for name, child in list(module.named_children()):
             _swap(child, f"{prefix}{name}.", plan, site)
 

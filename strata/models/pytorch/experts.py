@@ -11,9 +11,6 @@ from transformers.integrations import moe
 from strata.models.pytorch.quant.layouts import Matrix, kind_of
 from strata.models.pytorch.structure import holds_experts
 
-FEW_TOKENS = 32
-"""Up to here each token may read its own experts. More tokens are sorted by expert."""
-
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": lambda rows: functional.gelu(rows, approximate="tanh"),

@@ -61,7 +61,7 @@ class Mtp:
             with self._running(batch):
                 rows, options = self._inputs(tokens[:count], hidden[:count])
                 hidden = self._modules.norm(self._modules.layer(rows, **options))[0]
-            logits = self.output(hidden)
+            logits = self.site.operators.project(hidden, self.output)
             tokens = logits.argmax(1)
             found[:count] = tokens.masked_fill(~logits.isfinite().all(1), NO_DRAFT)
         return drafts

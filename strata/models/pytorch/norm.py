@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 _PROBE_WIDTH = 16  # for a norm with no weight, which takes any width
 
@@ -35,6 +36,19 @@ class Norm(NamedTuple):
             if torch.allclose(found, expected, 1e-4, 1e-6, equal_nan=True):
                 return cls(scale, epsilon)
         return None
+
+    @classmethod
+    def of_gated(cls, module: Any) -> "Norm | None":
+        """The same for a module of rows and gates, if it normalises and then gates by `silu`."""
+        epsilon, weight = getattr(module, "variance_epsilon", None), module.weight
+        if not epsilon or weight.is_meta:
+            return None
+        rows = torch.arange(len(weight)).sin().add(0.5) * torch.tensor([[1.0], [epsilon**0.5]])
+        gates = 3 * torch.arange(len(weight)).cos().expand_as(rows)
+        expected = copy.deepcopy(module).to("cpu", torch.float32)(rows, gates)
+        found = cls(weight.float().cpu(), epsilon)(rows) * functional.silu(gates)
+        is_same = torch.allclose(found, expected, 1e-4, 1e-6, equal_nan=True)
+        return cls(weight.float(), epsilon) if is_same else None
 
     def __call__(self, rows: Tensor) -> Tensor:
         # Half the steps of `torch.rms_norm`, and for a few rows each step costs the same.

@@ -22,10 +22,19 @@ class Operators(Protocol):
     def add_norm(self, hidden: Tensor, update: Tensor | None, norm: Norm) -> tuple[Tensor, Tensor]:
         """The sum, and the sum normalised."""
 
-    def project(self, rows: Tensor, linear: Linear) -> Tensor: ...
+    def gate_norm(self, rows: Tensor, gates: Tensor, norm: Norm) -> Tensor:
+        """Each head of `[tokens, heads, size]` normalised, times the `silu` of its gates."""
 
-    def gate(self, gate_up: Tensor, activation: str) -> Tensor:
-        """The first half through `silu` or `gelu`, times the second."""
+    def add_up(self, rows: Tensor) -> Tensor:
+        """`[rows, 1]`, in float32."""
+
+    def project(
+        self, rows: Tensor, linear: Linear, gate: str | None = None, is_wide: bool = False
+    ) -> Tensor:
+        """With a `gate`, `silu` or `gelu` of the first half times the second. Wide is float32."""
+
+    def project_heads(self, rows: Tensor, matrices: Tensor) -> Tensor:
+        """`[tokens, heads, inputs]` through `[heads, outputs, inputs]`."""
 
     def attend(
         self,

@@ -16,7 +16,7 @@ from strata.models.pytorch.runner import Runner
 from strata.models.pytorch.state.kv import KvLayout
 from strata.models.pytorch.survey import Survey
 
-_CONTEXT = 512
+_CONTEXT = 1024
 _COMMON: dict[str, Any] = {"vocab_size": 256, "hidden_size": 2048, "num_hidden_layers": 1}
 
 SPECIMENS: dict[str, dict[str, Any]] = {

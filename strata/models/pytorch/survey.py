@@ -17,7 +17,7 @@ from strata.kernels.hardware import gist
 from strata.models.pytorch.experts import Experts
 from strata.models.pytorch.state.attention import AttentionShape
 from strata.models.pytorch.structure import NotFast, layers_of
-from strata.models.pytorch.swaps import attention, recurrent, rowwise
+from strata.models.pytorch.swaps import attention, recurrent, rowwise, sums
 
 _TOKENS = 19  # no model has a dimension of this size, so it marks the tokens
 _LAYER_TYPES = re.compile("(full_|sliding_|linear_|)attention|mamba|conv|mlp|moe|dense|sparse")
@@ -37,6 +37,8 @@ class Survey(TorchFunctionMode):
         self.recurrent: list[str] = []
         self.uneven: set[str] = set()
         """Modules that do more than add and multiply. They stay, as a clamp may hide from tests."""
+        self.summing: set[str] = set()
+        """Modules whose own code takes sums that would round by the batch."""
         self._running = [""]
         self._keys: dict[str, Tensor] = {}
         self._config = model.config.get_text_config()
@@ -99,6 +101,8 @@ class Survey(TorchFunctionMode):
         result = function(*arguments, **options or {})
         if not _SMOOTH.fullmatch(function.__name__):
             self.uneven.add(self._running[-1])
+        if function.__name__ in sums.SUMS:
+            self.summing.add(self._running[-1])
         if isinstance(result, Tensor):
             if result.shape.count(_TOKENS) > 1:
                 raise NotFast("it relates tokens outside transformers' attention interface")

@@ -34,6 +34,7 @@ _log = logging.getLogger(__name__)
 
 OPERATORS = tuple(name for name in vars(Operators) if not name.startswith("_"))
 CHUNK = 300  # tokens: enough for a chunk's tiles, and a multiple of none
+_SHORT_CHUNK = 40  # the matmul has a tile between a window's and a chunk's
 # Of the worst row, relative to its length. Rounding gives a tenth of this, and a fault about 1.
 TOLERANCES = {torch.float32: 0.002, torch.float16: 0.03, torch.bfloat16: 0.15}
 
@@ -135,10 +136,11 @@ def _uncaptured(runner: Runner, stage: Stage) -> Iterator[None]:
 
 
 def exercise(runner: Runner, chunk: int = CHUNK) -> None:
-    """Each kind of work: a chunk, a window with drafts of which some are kept, and one token."""
+    """Each kind of work: two chunks, a window with drafts of which some are kept, and a token."""
     rows = min(MAX_WINDOW_ROWS, runner.context // 4)
     passes = [
         (min(chunk, runner.max_chunk, runner.context - rows - 1), 0, 0),
+        (_SHORT_CHUNK if chunk >= CHUNK and runner.context > 2 * chunk else 0, 0, 0),
         (rows, rows, rows // 2),
         (1, 1, 0),
     ]

@@ -19,7 +19,7 @@ from strata.models.pytorch.state.attention import Attention, Rotation
 from strata.models.pytorch.state.kv import LayerKv, quantised
 from strata.models.pytorch.state.recurrent import Convolution, Recurrence
 
-CAPTURABLE = {"add_norm", "project", "gate", "route"}
+CAPTURABLE = {"add_norm", "add_up", "gate_norm", "project", "project_heads", "route"}
 """These read nothing from the host, so a graph can hold them beside fused operators."""
 
 _LONG_RUN = 256  # tokens
@@ -32,13 +32,25 @@ def add_norm(hidden: Tensor, update: Tensor | None, norm: Norm) -> tuple[Tensor,
     return hidden, norm(hidden)
 
 
-def project(rows: Tensor, linear: Linear) -> Tensor:
-    return linear(rows)
+def gate_norm(rows: Tensor, gates: Tensor, norm: Norm) -> Tensor:
+    return (norm(rows.float()) * functional.silu(gates.float())).to(rows.dtype)
 
 
-def gate(gate_up: Tensor, activation: str) -> Tensor:
-    gates, up = gate_up.chunk(2, dim=-1)
-    return ACTIVATIONS[activation](gates).mul_(up)
+def add_up(rows: Tensor) -> Tensor:
+    return rows.sum(1, keepdim=True, dtype=torch.float32)
+
+
+def project(rows: Tensor, linear: Linear, gate: str | None = None, is_wide: bool = False) -> Tensor:
+    if is_wide and rows.dtype != torch.float32:
+        return functional.linear(rows.float(), linear.weight.float())
+    if gate is None:
+        return linear(rows)
+    gates, up = linear(rows).chunk(2, dim=-1)
+    return ACTIVATIONS[gate](gates).mul_(up)
+
+
+def project_heads(rows: Tensor, matrices: Tensor) -> Tensor:
+    return torch.bmm(rows.transpose(0, 1), matrices.mT).transpose(0, 1).contiguous()
 
 
 def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:

@@ -77,23 +77,21 @@ class Latent:
         keys, values = expansion.tensor_split([module.qk_nope_head_dim], dim=1)
         passing = torch.eye(size - latent, dtype=keys.dtype, device=keys.device)
         passing = passing[:, _halves(size - latent)] if pairs else passing
-        self._absorb = torch.stack([torch.block_diag(head, passing) for head in keys])
-        self._expand = values.mT.contiguous()
+        self._absorb = torch.stack([torch.block_diag(head, passing).T for head in keys])
+        self._expand = values.contiguous()
 
     def attend(self, queries: Tensor, keys: Tensor, rotation: Rotation | None) -> Tensor:
-        """`queries` are `[heads, tokens, size]`, and the result `[tokens, heads, size]`."""
-        site, (heads, tokens, _) = self._site, queries.shape
-        absorbed = torch.bmm(queries, self._absorb).transpose(0, 1)
-        mixed = site.operators.attend(absorbed, keys, None, rotation, self._layer, site.batch)
-        values = mixed.new_empty(tokens, heads, self._expand.shape[2])
-        latents = mixed.view(tokens, heads, -1).transpose(0, 1)
-        torch.bmm(latents, self._expand, out=values.transpose(0, 1))
-        return values
+        """`queries` and the result are `[tokens, heads, size]`."""
+        operators, batch = self._site.operators, self._site.batch
+        absorbed = operators.project_heads(queries, self._absorb)
+        mixed = operators.attend(absorbed, keys, None, rotation, self._layer, batch)
+        return operators.project_heads(mixed.unflatten(1, (queries.shape[1], -1)), self._expand)
 
     def attend_unexpanded(
         self, queries: Tensor, latent: Tensor, rotated: Tensor, *_: Any, **__: Any
     ) -> Tensor:
-        return self.attend(queries[0], _by_token(torch.cat([latent, rotated], 3)), None)[None]
+        keys = _by_token(torch.cat([latent, rotated], 3))
+        return self.attend(_by_token(queries), keys, None)[None]
 
 
 def _halves(width: int) -> list[int]:
@@ -198,6 +196,6 @@ class FusedLatent:
         if self._widen:
             norm, linear = self._widen
             queries = operators.project(operators.add_norm(queries, None, norm)[1], linear)
-        queries = queries.unflatten(1, (self._shape.heads, -1)).transpose(0, 1)
+        queries = queries.unflatten(1, (self._shape.heads, -1))
         mixed = self._latent.attend(queries, keys[:, None], _rotation(position_embeddings, site))
         return operators.project(mixed.flatten(1), self._output)[None], None

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from strata.models.pytorch.linear import Linear
+from strata.models.pytorch.norm import Norm
 from strata.models.pytorch.site import Site
 from strata.models.pytorch.state.recurrent import Convolution, Recurrence
+from strata.models.pytorch.swaps.sums import with_own_sums
 
 
 class ShortConvolution:
@@ -32,14 +34,17 @@ class _Recurrent:
     def __init__(self, module: Any, site: Site, layer: Recurrence, projection: Linear) -> None:
         self.layer, self._site = layer, site
         self._input, self._output = projection, Linear.of(module.out_proj)
-        self._norm = module.norm
+        self._norm = Norm.of_gated(module.norm)
+        self._own_norm, self._norm_size = with_own_sums(module.norm, site), len(module.norm.weight)
 
     def __call__(self, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:
         operators = self._site.operators
         projected = operators.project(hidden_states[0], self._input)
         mixed = operators.recur(projected, self.layer, self._site.batch)
-        mixed = mixed.view(len(mixed), -1, len(self._norm.weight))  # a head, or all of them
-        gated = self._norm(mixed, projected[:, self.layer.logged :].view(mixed.shape))
+        mixed = mixed.view(len(mixed), -1, self._norm_size)  # a head, or all of them
+        gates = projected[:, self.layer.logged :].view(mixed.shape)
+        norm = self._norm
+        gated = operators.gate_norm(mixed, gates, norm) if norm else self._own_norm(mixed, gates)
         return operators.project(gated.flatten(1).to(mixed.dtype), self._output)[None]
 
 

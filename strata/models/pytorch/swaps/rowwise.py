@@ -111,7 +111,7 @@ def gated_mlp(module: nn.Module, site: Site) -> Forward | None:
 
     def forward(hidden_states: Tensor) -> Tensor:
         operators, rows = site.operators, hidden_states.reshape(-1, hidden_states.shape[-1])
-        inner = operators.gate(operators.project(rows, gate_up), activation)
+        inner = operators.project(rows, gate_up, activation)
         return operators.project(inner, down).view(hidden_states.shape)
 
     return forward
@@ -130,14 +130,14 @@ def router(module: Any, site: Site) -> Forward | None:
             groups=module.num_group,
             kept_groups=module.topk_group,
         )
-        weight = module.weight.float()
     elif tensors.keys() != {"weight"} or hasattr(module, "num_group"):
         return None
     assert weight is not None
     matrix = Linear(weight)
 
     def forward(hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        logits = matrix(hidden_states.reshape(-1, weight.shape[1]).to(weight.dtype))
+        rows = hidden_states.reshape(-1, weight.shape[1]).to(weight.dtype)
+        logits = site.operators.project(rows, matrix, None, routing.bias is not None)
         return logits, *site.operators.route(logits, routing)
 
     return forward
@@ -160,7 +160,9 @@ def head(module: nn.Linear, site: Site) -> Forward:
     def forward(hidden_states: Tensor) -> Tensor:
         states = site.batch.shared[FINAL_STATES] = hidden_states.squeeze(0)
         rows = states.index_select(0, site.batch.columns.picked)
-        return (matrix(rows) if len(rows) else rows.new_empty(0, module.out_features))[None]
+        if not len(rows):
+            return rows.new_empty(1, 0, module.out_features)
+        return site.operators.project(rows, matrix)[None]
 
     return forward
 

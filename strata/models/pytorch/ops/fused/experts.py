@@ -1,4 +1,4 @@
-"""A mixture of experts for a window's few tokens: each reads only the experts that it chose."""
+"""A mixture of experts that reads only the experts chosen, and sums them in one order."""
 
 # mypy: allow-untyped-decorators
 
@@ -7,12 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from strata.models.pytorch.experts import FEW_TOKENS, Experts, Routing
-from strata.models.pytorch.ops.fused.rowwise import gate
+from strata.models.pytorch.experts import Experts, Routing
+from strata.models.pytorch.ops.fused.launch import chaining, take_turn
+from strata.models.pytorch.ops.fused.matmul import Choices, multiply, rows_for
 
-_OUTPUTS, _INPUTS = 16, 256
-_TRANSPOSED_OUTPUTS, _TRANSPOSED_INPUTS = 64, 64
-_SUM_BLOCK = 256
+_SUM_BLOCK, _GROUP_BLOCK = 512, 2048
 
 
 def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
@@ -31,6 +30,7 @@ def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
         kept_groups=routing.kept_groups,
         block=triton.next_power_of_2(experts),
         num_warps=1,
+        **chaining(logits),
     )
     return weights, chosen
 
@@ -48,7 +48,9 @@ def _route(
     groups: tl.constexpr,
     kept_groups: tl.constexpr,
     block: tl.constexpr,
+    chained: tl.constexpr,
 ) -> None:
+    take_turn(chained)
     token, numbers = tl.program_id(0), tl.arange(0, block)
     inside = numbers < experts
     merits = tl.load(given + token * experts + numbers, inside, -float("inf")).to(tl.float32)
@@ -80,65 +82,53 @@ def _route(
 
 
 def mix_experts(rows: Tensor, chosen: Tensor, weights: Tensor, experts: Experts) -> Tensor:
-    if len(rows) > FEW_TOKENS:
-        return experts(rows, chosen, weights)
+    (tokens, count), chosen = chosen.shape, chosen.contiguous()
     up, down = zip(experts.matrices, experts.biases, strict=True)
-    inner = _by_choice(rows, chosen, *up)
-    inner = gate(inner, experts.gate) if experts.gate else experts.activate(inner)
-    outputs = _by_choice(inner, chosen, *down)
-    (tokens, count), width = chosen.shape, outputs.shape[1]
-    mixed = rows.new_empty(tokens, width)
+    members = _members(chosen, up[0].shape[0])
+    inner = multiply(rows, *up, gate=experts.gate, choices=Choices(chosen, count, members))
+    inner = inner if experts.gate else experts.activate(inner)
+    outputs = multiply(inner, *down, choices=Choices(chosen, 1, members))
+    mixed = rows.new_empty(tokens, width := outputs.shape[1])
     _weighted_sum[tokens, triton.cdiv(width, _SUM_BLOCK)](
-        outputs, weights.contiguous(), mixed, count, width, _SUM_BLOCK
+        outputs, weights.contiguous(), mixed, count, width, _SUM_BLOCK, **chaining(rows)
     )
     return mixed
 
 
-def _by_choice(rows: Tensor, chosen: Tensor, matrices: Tensor, biases: Tensor | None) -> Tensor:
-    """For each choice, its expert's matrix times its row. A token's choices may share a row."""
-    _, outputs, inputs = matrices.shape
-    choices = chosen.numel()
-    products = rows.new_empty(choices, outputs)
-    is_transposed = matrices.stride(2) > 1
-    tile = (_TRANSPOSED_OUTPUTS, _TRANSPOSED_INPUTS) if is_transposed else (_OUTPUTS, _INPUTS)
-    _expert_product[choices, triton.cdiv(outputs, tile[0])](
-        *(rows.contiguous(), chosen.contiguous(), matrices, biases, products),
-        *(choices // len(rows), outputs, inputs, *matrices.stride()[1:], *tile),
-    )
-    return products
+def _members(chosen: Tensor, experts: int) -> Tensor | None:
+    """The choices in tiles of one expert each, unless too few would share one."""
+    if (count := chosen.numel()) <= experts:
+        return None
+    height = rows_for(count // experts)
+    members = chosen.new_empty(count // height + experts, height, dtype=torch.int32)
+    _group[(experts,)](chosen, members, count, height, _GROUP_BLOCK, **chaining(chosen))
+    return members
 
 
-@triton.jit
-def _expert_product(
-    rows: tl.tensor,
+@triton.jit(do_not_specialize=["count", "height"])
+def _group(
     chosen: tl.tensor,
-    matrices: tl.tensor,
-    biases: tl.tensor,
-    products: tl.tensor,
-    sharing: tl.constexpr,
-    outputs: tl.constexpr,
-    inputs: tl.constexpr,
-    output_step: tl.constexpr,
-    input_step: tl.constexpr,
-    output_block: tl.constexpr,
-    input_block: tl.constexpr,
+    members: tl.tensor,
+    count: tl.tensor,
+    height: tl.tensor,
+    block: tl.constexpr,
+    chained: tl.constexpr,
 ) -> None:
-    choice = tl.program_id(0)
-    expert = tl.load(chosen + choice).to(tl.int64)
-    lines = tl.program_id(1) * output_block + tl.arange(0, output_block)
-    matrix = matrices + expert * (outputs * inputs)
-    sums = tl.zeros((output_block, input_block), tl.float32)
-    for start in range(0, inputs, input_block):
-        columns = start + tl.arange(0, input_block)[None, :]
-        inside = columns < inputs
-        row = tl.load(rows + choice // sharing * inputs + columns, inside, 0.0)
-        at = lines[:, None] * output_step + columns * input_step
-        tile = tl.load(matrix + at, inside & (lines[:, None] < outputs), 0.0)
-        sums += tile.to(tl.float32) * row.to(tl.float32)
-    product = tl.sum(sums, 1)
-    if biases is not None:
-        product += tl.load(biases + expert * outputs + lines, lines < outputs, 0.0)
-    tl.store(products + choice * outputs + lines, product, lines < outputs)
+    """Each expert has one tile more than its choices fill, so it can find its own alone."""
+    take_turn(chained)
+    expert, numbers = tl.program_id(0), tl.arange(0, block)
+    earlier = tl.zeros((block,), tl.int32)
+    for start in range(0, count, block):
+        earlier += tl.load(chosen + start + numbers, start + numbers < count, expert) < expert
+    before = tl.sum(earlier)
+    first = (before // height + expert) * height
+    place = first
+    for start in range(0, count, block):
+        is_own = tl.load(chosen + start + numbers, start + numbers < count, -1) == expert
+        tl.store(members + place + tl.cumsum(is_own.to(tl.int32)) - 1, start + numbers, is_own)
+        place += tl.sum(is_own.to(tl.int32))
+    end = ((before + place - first) // height + expert + 1) * height
+    tl.store(members + place + numbers, -1, place + numbers < end)
 
 
 @triton.jit
@@ -149,7 +139,9 @@ def _weighted_sum(
     count: tl.constexpr,
     width: tl.constexpr,
     block: tl.constexpr,
+    chained: tl.constexpr,
 ) -> None:
+    take_turn(chained)
     token, columns = tl.program_id(0), tl.program_id(1) * block + tl.arange(0, block)
     total = tl.zeros((block,), tl.float32)
     for rank in tl.static_range(count):
