@@ -56,6 +56,9 @@ class StandIn:
     def finish(self, *arguments: object, capturable: bool = False) -> int:
         return 0
 
+    def whole_passes(self, results: object) -> None:
+        pass
+
     launch = commit = seek = fence = state_bytes = finish
 
 

@@ -24,6 +24,7 @@ class Processed:
 
     def __init__(self, engine: Engine, processor: LogitsProcessor) -> None:
         self._model, self._scheduler, self._processor = engine.model, engine.scheduler, processor
+        engine.runs_ahead = False  # its passes would go round `begin`
 
     def __getattr__(self, name):
         return getattr(self._model, name)

@@ -16,8 +16,8 @@ class Part:
     """One slot's share of a pass: `known + guessed`, fed from position `start` on.
 
     In a prefill chunk all tokens are known. A window is the last token and guessed drafts. A
-    look-ahead window begins while the one before is still in flight, so its first token too is a
-    guess, and `known` is empty.
+    look-ahead window begins while the one before is still in flight, so its first token is not
+    known yet. Either that too is a guess, and `known` is empty, or it `awaits_pick`.
     """
 
     sequence: Sequence
@@ -28,6 +28,9 @@ class Part:
     room: int = 0
     assumed: abc.Sequence[int] = ()
     """For a look-ahead: the drafts in flight, between the sequence's tokens and `guessed`."""
+    awaits_pick: bool = False
+    """The model takes the pick of the window in flight from the device. Until `Scheduler.resume`,
+    `known` only holds its place."""
     replies: bool = True
     """False for a chunk before the prompt's last, whose row is checked but picks nothing."""
     speedup: float = 1.0
@@ -69,7 +72,11 @@ class Outcome(NamedTuple):
 
 
 def plan_parts(
-    sequences: Iterable[Sequence], in_flight: abc.Sequence[Part], rules: Rules, budget: int
+    sequences: Iterable[Sequence],
+    in_flight: abc.Sequence[Part],
+    rules: Rules,
+    budget: int,
+    guesses: bool,
 ) -> list[Part]:
     """Every window, and then `budget` tokens of prefill. The sequences come oldest first."""
     flying = {part.sequence: part for part in in_flight}
@@ -78,7 +85,7 @@ def plan_parts(
     for sequence in sequences:
         before = flying.get(sequence)
         if before and before.replies:
-            parts += _look_ahead(before, rules)
+            parts += (_bet if guesses else _follower)(before, rules)
         elif sequence.state is State.DECODE:
             parts.append(_window(sequence, rules))
         elif sequence.state is State.PREFILL:
@@ -116,9 +123,15 @@ def _window(sequence: Sequence, rules: Rules) -> Part:
     return Part(sequence, len(sequence.tokens) - 1, sequence.tokens[-1:], room=room)
 
 
-def _look_ahead(before: Part, rules: Rules) -> list[Part]:
+def _bet(before: Part, rules: Rules) -> list[Part]:
     sequence, assumed = before.sequence, before.drafts
     room = min(rules.config.spec, sequence.remaining - len(assumed) - 1)
     if not rules.looks_ahead or not before.room or room < 1:
         return []
     return [Part(sequence, before.end, [], room=room, assumed=assumed)]
+
+
+def _follower(before: Part, rules: Rules) -> list[Part]:
+    """The window after one without drafts, unless a limit ends the reply first."""
+    rows = min(rules.config.spec, before.sequence.remaining - 1)
+    return [Part(before.sequence, before.end, [0], room=rows - 1, awaits_pick=True)] if rows else []

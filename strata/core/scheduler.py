@@ -12,6 +12,9 @@ the cache's moves and start its transfers, run the parts, give their outcomes to
 on `events` and `log`. Serial decoding is one slot and plain decoding is no drafts, so the guard and
 the loop breaker below cover every path.
 
+A pass may be planned and begun while the one before is in flight. Once that is committed, `holds`
+says whether this look-ahead is still of use, and `resume` gives the parts of it that go on.
+
 Every pass is checked, a prompt's chunks too. So whatever a slot holds may enter the cache.
 """
 
@@ -19,7 +22,7 @@ from collections import abc
 from collections.abc import Hashable
 from itertools import count
 
-from strata.core.cache.orders import Forget, Load, Offload, OnDisk, Probe, Transfer
+from strata.core.cache.orders import Forget, Load, Offload, OnDisk, Probe, Seek, Transfer
 from strata.core.cache.prefix import PrefixCache
 from strata.core.cache.tree import shared_length
 from strata.core.plan import Outcome, Part, plan_parts, window_rows
@@ -64,7 +67,7 @@ class Scheduler:
         return key in self.waiting or key in self.running
 
     def end(self, key: Hashable, why: Cause | StrataError) -> None:
-        """Close a request, if it is still open. Its slot must be in no pass."""
+        """Close a request, if it is still open. If it is in a look-ahead, ask `holds` again."""
         if sequence := self.waiting.pop(key, None) or self.running.pop(key, None):
             kept = sequence.state is not State.WAITING and self.cache.release(sequence.slot)
             sequence.enter(State.ENDED)
@@ -115,9 +118,15 @@ class Scheduler:
             for sequence in owners:
                 (self._requeue if transfer.failed else self._begin)(sequence)
 
-    def plan(self, in_flight: abc.Sequence[Part] = ()) -> list[Part]:
-        """The next pass. It may be planned while one is in flight: then see `holds`."""
+    def plan(self, in_flight: abc.Sequence[Part] = (), *, guesses: bool = True) -> list[Part]:
+        """The next pass, or the look-ahead of one that is in flight.
+
+        Its windows begin with `guesses`, for a stage that would be idle otherwise. Or they await
+        their picks, on the one device that does all the work: see `_is_predictable`.
+        """
         if in_flight and self._state_must_move(in_flight):
+            return []
+        if not (guesses or all(map(self._is_predictable, in_flight))):
             return []
         decoding = [each for each in self.running.values() if each.state is State.DECODE]
         size, rows = self.cache.capacity.page_tokens, self.rules.config.spec
@@ -129,8 +138,13 @@ class Scheduler:
         budget = min(self.rules.short_chunk if decoding else self.rules.chunk, self._chunk_limit)
         # One that has no page to write to sits the pass out.
         ready = [each for each in self.running.values() if each not in short]
-        parts = plan_parts(ready, in_flight, self.rules, budget)
-        return [part for part in parts if self._fits(part)] if in_flight else parts
+        parts = plan_parts(ready, in_flight, self.rules, budget, guesses)
+        if not in_flight:
+            return parts
+        if not guesses and self._would_hold_up_a_newcomer(parts):
+            return []
+        fitting = [part for part in parts if self._fits(part)]
+        return fitting if guesses or len(fitting) == len(parts) else []
 
     def out_of_memory(self, parts: abc.Sequence[Part], error: StrataError) -> None:
         """A pass found no memory for its work. Ask for less, and fail only what fails alone."""
@@ -154,15 +168,22 @@ class Scheduler:
             for part, outcome in zip(parts, outcomes, strict=True)
         ]
 
-    def holds(self, ahead: abc.Sequence[Part], committed: abc.Sequence[Part]) -> bool:
-        """Whether a pass that was planned ahead may go on, now that the one before is committed."""
-        if self.cache.moves or any(
-            len(part.sequence.slot.tokens) != part.end for part in committed
-        ):
-            return False
-        return all(
-            part.sequence.slot.busy and (part.known or _guessed_right(part)) for part in ahead
-        )
+    def holds(self, ahead: abc.Sequence[Part]) -> bool:
+        """Whether a look-ahead may go on, now that the pass before it is committed.
+
+        A sequence that has left costs the others nothing: emptying its slot can wait for a pass.
+        """
+        running = list(filter(_is_running, ahead))
+        can_wait = all(isinstance(move, Seek) for move in self.cache.moves)
+        return bool(running) and can_wait and all(map(_follows, running))
+
+    def resume(self, ahead: abc.Sequence[Part]) -> list[Part]:
+        """The parts that go on of a look-ahead that `holds`, now with the picks they awaited."""
+        running = list(filter(_is_running, ahead))
+        for part in running:
+            if part.awaits_pick:
+                part.known = part.sequence.tokens[-1:]
+        return running
 
     def _begin(self, sequence: Sequence) -> None:
         """Its slot holds the cached prefix."""
@@ -292,8 +313,24 @@ class Scheduler:
             )
 
     def _state_must_move(self, in_flight: abc.Sequence[Part]) -> bool:
-        at_checkpoint = any(part.end in part.sequence.checkpoints for part in in_flight)
-        return at_checkpoint or self._next_admission() is not None
+        # In this order, since a sequence that waits for a prefix may ask for a checkpoint.
+        if self.cache.moves or self._next_admission():
+            return True
+        return any(part.end in part.sequence.checkpoints for part in in_flight)
+
+    def _is_predictable(self, part: Part) -> bool:
+        """Whether all but the pick is known of what follows. A wasted pass costs a whole window.
+
+        That also holds back the look-ahead of a prompt's last chunk, whose token somebody awaits.
+        """
+        if part.sequence.state is State.PREFILL:
+            return part.end < part.sequence.prefill_end
+        return self.rules.looks_ahead and not part.drafts
+
+    def _would_hold_up_a_newcomer(self, ahead: abc.Sequence[Part]) -> bool:
+        """A pass that is queued cannot be called back. A long one gains least by it, too."""
+        prefill = sum(len(part.known) for part in ahead if part.sequence.state is State.PREFILL)
+        return prefill > self.rules.short_chunk and len(self.running) < self._running_limit
 
     def _next_admission(self) -> Sequence | None:
         if len(self.running) >= self._running_limit or self._forgetting:
@@ -351,8 +388,16 @@ def _move(
         target[younger.key] = target.pop(younger.key)
 
 
-def _guessed_right(ahead: Part) -> bool:
-    return (
+def _is_running(part: Part) -> bool:
+    """Nothing is admitted while a pass is open, so one that has left has not come back."""
+    return part.sequence.state in (State.PREFILL, State.DECODE)
+
+
+def _follows(ahead: Part) -> bool:
+    """Whether it starts where its slot has come to, and with the right token."""
+    if len(ahead.sequence.slot.tokens) != ahead.start:
+        return False
+    return bool(ahead.known) or (
         ahead.sequence.steering.ban is None
         and ahead.sequence.tokens[ahead.start :] == ahead.guessed[:1]
     )

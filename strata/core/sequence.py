@@ -28,7 +28,7 @@ class Rules:
     stop_tokens: frozenset[int]
     markers: Markers
     looks_ahead: bool = True
-    """Whether a window may begin before the one in flight is verified, on a guess of its pick."""
+    """Whether a window may begin before the one in flight is committed."""
 
     def check(self, request: Request) -> None:
         length = len(request.tokens)

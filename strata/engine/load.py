@@ -30,7 +30,7 @@ from strata.text import Tokenizer, load_tokenizer
 # Decoding is bound by reading the weights, which a window's rows share; on a GPU, more so.
 _CPU_ROWS = DraftCost(any=0.1, each=0.07, cheap_rows=16)
 _GPU_ROWS = DraftCost(any=0.03, each=0.02, cheap_rows=32)
-_SHORT_CHUNKS = 4  # make one long one
+_SHORT_CHUNKS, _LONGEST_SHORT_CHUNK = 4, 512  # so many short chunks make a long one
 
 
 def load_engine(options: Config) -> Engine:
@@ -97,7 +97,7 @@ def _rules(options: Config, model: Model, tokenizer: Tokenizer, chunk: int | Non
         vocab=model.vocab,
         context=model.context,
         chunk=chunk or model.max_chunk,
-        short_chunk=chunk or model.max_chunk // _SHORT_CHUNKS,
+        short_chunk=chunk or min(model.max_chunk // _SHORT_CHUNKS, _LONGEST_SHORT_CHUNK),
         stop_tokens=tokenizer.stop_tokens,
         markers=Markers.from_tokenizer(tokenizer),
         # Under the probability rule, where windows begin shapes the reply.

@@ -33,7 +33,7 @@ class Rows:
     def window(self, part: Part) -> Window:
         """Call it once the window before is committed, so that ban and penalties are right."""
         if not part.replies:
-            return Window(sampling=_GREEDY, position=part.position)
+            return unused_window(part)
         sequence = part.sequence
         window = self.next_window(sequence.tokens, part.drafts)
         window.draft_probabilities, window.logprobs = part.probabilities, self._request.logprobs
@@ -100,6 +100,11 @@ class Rows:
             self._history.extend(new)
         if self.masks and new:
             self.masks.commit(new)
+
+
+def unused_window(part: Part) -> Window:
+    """For rows whose picks nobody wants."""
+    return Window(sampling=_GREEDY, position=part.position, drafts=part.drafts)
 
 
 def with_bans(sampling: Sampling, tokens: Sequence[int], bias: float) -> Sampling:

@@ -3,6 +3,8 @@
 import logging
 import weakref
 from collections.abc import Hashable, Sequence
+from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 from strata.core.plan import Outcome, Part
@@ -11,11 +13,12 @@ from strata.core.scheduler import Scheduler
 from strata.engine.disk import Disk
 from strata.engine.grammars.masks import Grammars
 from strata.engine.proposers.protocol import Proposer
-from strata.engine.rows import Rows
+from strata.engine.rows import Rows, unused_window
 from strata.engine.timing import Stopwatch
 from strata.engine.transfers import Transfers
 from strata.errors import InputError, OutOfMemoryError
 from strata.kernels.picker import Picker
+from strata.kernels.window import Array, Window
 from strata.models.protocol import Feed, Model, Pass
 from strata.text import Tokenizer
 
@@ -58,6 +61,10 @@ class Engine:
         self.proposers = proposers
         self.transfers = Transfers(model, scheduler, disk)
         self._pipelined = pipelined and model.stages > 1
+        self._begin_whole = model.whole_passes(picker.device_results) if picker.marks else None
+        self.runs_ahead = self._begin_whole is not None and model.device != "cpu"
+        """Whether the next pass is queued before this one's picks are read. The CPU would gain
+        nothing. Tests and benchmarks may change it while no request is open."""
         self.grammars = Grammars(tokenizer, model.vocab)
         weakref.finalize(self, self.grammars.close)
         self._compiling: dict[Hashable, Request] = {}
@@ -90,9 +97,8 @@ class Engine:
     def cancel(self, key: Hashable) -> None:
         if key in self._compiling:
             self.scheduler.submit(key, self._compiling.pop(key))
-        if key in self.scheduler.running:
-            self._discard_ahead()
         self.scheduler.end(key, "cancel")
+        self._review_ahead()
 
     def step(self) -> list[tuple[Hashable, Event]]:
         """Run one pass, unless there is news to hand over first."""
@@ -129,13 +135,15 @@ class Engine:
 
     def _advance(self) -> None:
         flight, self._ahead = self._ahead, None
-        parts = flight.parts if flight else self._plan([])
+        parts = self._resume(flight) if flight else self._plan([])
         if not parts:
+            if flight:
+                flight.forward.discard()
             self._idle()
             return
         try:
             flight = flight or self._begin(parts)
-            outcomes = self._run(flight)
+            outcomes = self._run(flight, parts)
         except OutOfMemoryError as error:
             self._discard_ahead()
             if self.transfers.is_saving:
@@ -143,7 +151,7 @@ class Engine:
             else:
                 self.scheduler.out_of_memory(parts, _with_advice(error))
         else:
-            self._commit(flight, outcomes)
+            self._commit(flight, parts, outcomes)
 
     def _plan(self, in_flight: list[Part]) -> list[Part]:
         parts = self.scheduler.plan(in_flight)
@@ -154,11 +162,25 @@ class Engine:
                 parts = self._with_masks(proposer.draft(parts, self._rows))
         return [part for part in parts if part.known or part.guessed]
 
-    def _with_masks(self, parts: list[Part]) -> list[Part]:
+    def _plan_followers(self, in_flight: list[Part]) -> list[Part]:
+        """A look-ahead whose windows await their picks, unless it would cost them drafts."""
+        parts = self.scheduler.plan(in_flight, guesses=False)
+        if any(proposer.may_draft(parts) for proposer in self.proposers):
+            return []
+        awaiting = [part for part in parts if part.awaits_pick]
+        others = self._with_masks([part for part in parts if not part.awaits_pick])
+        return awaiting + others
+
+    def _resume(self, ahead: _InFlight) -> list[Part]:
+        """Masks that follow a pick are computed only now, while the forward pass runs."""
+        parts = self.scheduler.resume(ahead.parts)
+        return self._with_masks(parts, _MOST_GRACE_SECONDS) if self.runs_ahead else parts
+
+    def _with_masks(self, parts: list[Part], each: float = _MASK_GRACE_SECONDS) -> list[Part]:
         """A part whose masks are late sits this pass out, and they are computed beside it."""
         pairs = [(part, self._rows[part.sequence.key]) for part in parts]
         if asked := [rows.masks for part, rows in pairs if rows.masks and rows.ask_masks(part)]:
-            grace = min(_MASK_GRACE_SECONDS * len(asked), _MOST_GRACE_SECONDS)
+            grace = min(each * len(asked), _MOST_GRACE_SECONDS)
             self.grammars.wait(asked, grace, for_all=True)
         return [part for part, rows in pairs if rows.has_masks(part)]
 
@@ -177,53 +199,76 @@ class Engine:
                 if key in self._compiling:
                     self.scheduler.submit(key, self._compiling.pop(key))
                 if rows.masks.failure:
-                    self._discard_ahead()
                     self.scheduler.end(key, rows.masks.failure)
+                    self._review_ahead()
 
     def _forget(self, key: Hashable) -> None:
         if (rows := self._rows.pop(key, None)) and rows.masks:
             rows.masks.close()
 
     def _begin(self, parts: list[Part]) -> _InFlight:
+        certain = not (self._pipelined or self.runs_ahead)
         feeds = [
-            Feed(slot.index, part.tokens, len(part.drafts) + 1, slot.pages, not self._pipelined)
-            for part in parts
-            for slot in [part.sequence.slot]
+            Feed(
+                slot.index, each.tokens, len(each.drafts) + 1, slot.pages, certain, each.awaits_pick
+            )
+            for each in parts
+            for slot in [each.sequence.slot]
         ]
-        return _InFlight(parts, self.model.begin(feeds))
+        begin = self._begin_whole if self.runs_ahead and self._begin_whole else self.model.begin
+        return _InFlight(parts, begin(feeds))
 
-    def _run(self, flight: _InFlight) -> list[Outcome]:
-        """Finish a pass, with the next one begun beside it, and wait once."""
-        self.picker.load([self._rows[part.sequence.key].window(part) for part in flight.parts])
+    def _run(self, flight: _InFlight, parts: list[Part]) -> list[Outcome]:
+        """Finish a pass, of which `parts` go on, with the next one begun beside it. Wait once."""
+        rows, is_intact = self._rows, len(parts) == len(flight.parts)
+        windows = {part: rows[part.sequence.key].window(part) for part in parts}
+        in_order = [windows.get(part) or unused_window(part) for part in flight.parts]
         # A last stage on the CPU holds this thread, so the first stage needs its work beforehand.
-        holds_thread = self.model.device == "cpu"
-        if self._pipelined and holds_thread:
-            self._begin_ahead(flight)
-        flight.forward.finish(self.picker.launch, capturable=self.picker.capturable)
-        if self._pipelined and not holds_thread:
-            self._begin_ahead(flight)
+        holds_thread = self._pipelined and self.model.device == "cpu"
+        if holds_thread and is_intact:
+            self._begin_ahead(parts)
+        if self.runs_ahead:
+            flight.forward.finish(partial(self._sample, in_order))
+        else:
+            self.picker.load(in_order)
+            flight.forward.finish(self.picker.launch, capturable=self.picker.capturable)
+        if (self.runs_ahead or self._pipelined) and is_intact and not holds_thread:
+            self._begin_ahead(parts)
+        if self.runs_ahead and self.scheduler.rules.config.spec > 1:
+            for part, proposer in product((p for p in parts if not p.replies), self.proposers):
+                proposer.prepare(part.sequence)
         verdicts = zip(flight.parts, self.picker.collect(), strict=True)
-        return [self._rows[part.sequence.key].outcome(verdict) for part, verdict in verdicts]
+        return [rows[part.sequence.key].outcome(each) for part, each in verdicts if part in windows]
 
-    def _commit(self, flight: _InFlight, outcomes: list[Outcome]) -> None:
+    def _sample(self, windows: list[Window], logits: Array, stream: int | None) -> None:
+        """Behind a forward pass that is queued already, and before the next one."""
+        self.picker.load(windows, stream)
+        self.picker.launch(logits, stream)
+        self.picker.mark()
+
+    def _commit(self, flight: _InFlight, parts: list[Part], outcomes: list[Outcome]) -> None:
         fires, undos = self.scheduler.fires, self.scheduler.undos
-        kept = self.scheduler.commit(flight.parts, outcomes)
-        if self._ahead and not self.scheduler.holds(self._ahead.parts, flight.parts):
-            self._discard_ahead()
-        flight.forward.commit(kept)
+        kept = dict(zip(parts, self.scheduler.commit(parts, outcomes), strict=True))
+        self._review_ahead()
+        flight.forward.commit([kept.get(part, 0) for part in flight.parts])
         for proposer in self.proposers if self.scheduler.fires > fires else ():
             proposer.wipe()
-        for part in flight.parts if self.scheduler.undos > undos else ():
+        for part in parts if self.scheduler.undos > undos else ():
             self._rows[part.sequence.key].cut_back(part.sequence.tokens)
             for proposer in self.proposers:
                 proposer.cut_back(part.sequence)
 
-    def _begin_ahead(self, flight: _InFlight) -> None:
+    def _begin_ahead(self, in_flight: list[Part]) -> None:
+        plan = self._plan_followers if self.runs_ahead else self._plan
         try:
-            parts = [] if self.transfers.has_news else self._plan(flight.parts)
+            parts = [] if self.transfers.has_news else plan(in_flight)
             self._ahead = self._begin(parts) if parts else None
         except OutOfMemoryError:
             self._ahead = None  # it may fit when it runs alone
+
+    def _review_ahead(self) -> None:
+        if self._ahead and not self.scheduler.holds(self._ahead.parts):
+            self._discard_ahead()
 
     def _discard_ahead(self) -> None:
         if self._ahead:

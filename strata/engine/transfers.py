@@ -8,7 +8,6 @@ there, so that nothing waits for that.
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
-from itertools import accumulate
 from typing import Any, TypeVar, cast
 
 from strata.core.cache.orders import (
@@ -26,7 +25,7 @@ from strata.core.cache.orders import (
     Transfer,
     Wipe,
 )
-from strata.core.cache.tree import HostCopy, Node, Snapshot, chained, whole_pages
+from strata.core.cache.tree import HostCopy, Node, Snapshot, page_keys
 from strata.core.scheduler import Scheduler
 from strata.engine.disk import Disk
 from strata.errors import ModelError
@@ -195,8 +194,7 @@ class Transfers:
         return self._read(copy) if copy else None
 
     def _keys(self, tokens: Sequence[int]) -> list[bytes]:
-        pages = whole_pages(tokens, self._model.page_tokens)
-        return list(accumulate(pages, chained, initial=b""))[1:]
+        return page_keys(tokens, self._model.page_tokens)
 
     def _batches(self, pages: Sequence[_T]) -> Iterator[Sequence[_T]]:
         size = max(_BATCH_BYTES // max(self._model.page_bytes, 1), _READERS)

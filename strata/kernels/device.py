@@ -39,7 +39,7 @@ class Buffer(Protocol):
 class Device(Protocol):
     """A `stream` is the vendor's handle; None or 0 is the default. Work on one runs in order.
 
-    Two members are optional:
+    Three members are optional:
 
     - `flat_memory: bool` says that a kernel may reach one allocation through a pointer to another,
       so that masks and probabilities are read in place. It defaults to `capturable`, which needs
@@ -47,6 +47,9 @@ class Device(Protocol):
     - `prepare(kernel, blocks, threads, arguments, overlap)` returns a function of a stream that
       does what `launch` would, for a device on which converting the arguments takes long. With
       `overlap` the kernel may start before the last has ended, if the prelude lets it wait.
+    - `read_later(buffer, stream)` returns a function that does what `read` would for a mapped
+      buffer, but waits only for what is queued by now. With it, the engine queues the next forward
+      pass before it reads this one's picks.
     """
 
     name: str

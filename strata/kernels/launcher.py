@@ -1,12 +1,13 @@
 """Runs the kernel source on any device."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from strata.kernels import program, recipe
 from strata.kernels.arrays import View
@@ -39,6 +40,9 @@ class DevicePicker(Picker):
     ) -> None:
         super().__init__(backend, vocab, max_rows, guard)
         self.capturable = device.capturable
+        self._read_later = getattr(device, "read_later", None)
+        self.marks = self._read_later is not None
+        self._marked: Callable[[], NDArray[np.uint8]] | None = None
         self._device = device
         self._is_flat = has_flat_memory(device)
         self._shape = shape = shape or Shape.fitting(device.max_threads)
@@ -76,6 +80,10 @@ class DevicePicker(Picker):
             return super().new_probabilities(rows)
         buffer = self._device.allocate(rows * self.vocab * _INT.itemsize)
         return self._device.as_array(buffer, (rows, self.vocab), "float32")
+
+    def mark(self) -> None:
+        assert self._read_later
+        self._marked = self._read_later(self._host_results, self.stream)
 
     def scan_ahead(self, logits: View, stream: int) -> Launch | None:
         launches = self._launches.get(_place(logits), [])
@@ -142,7 +150,8 @@ class DevicePicker(Picker):
             yield prepare(device, pick, (crew, height), shape.threads, to_pick, overlap=True)
 
     def _wait(self) -> Results:
-        self._scores = self._device.read(self._host_results, self.stream)
+        read, self._marked = self._marked, None
+        self._scores = read() if read else self._device.read(self._host_results, self.stream)
         if self.batch.exports:
             self._attachments.return_exports(self.stream)
         self._in_use = None

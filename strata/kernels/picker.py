@@ -49,6 +49,8 @@ class Picker(ABC):
 
     capturable = False
     """Whether `launch` may be recorded in a graph."""
+    marks = False
+    """Whether it has `mark`, and `device_results` that the next forward pass can read."""
 
     def __init__(self, backend: str, vocab: int, max_rows: int, guard: bool) -> None:
         if not 0 < vocab <= recipe.MAX_VOCAB:
@@ -87,6 +89,9 @@ class Picker(ABC):
             )
         self.stream = self.stream if stream is None else stream
         self._run(logits)
+
+    def mark(self) -> None:  # noqa: B027  (a launch on the host has ended when it returns)
+        """Let the wait for the latest launch leave out what is queued on its stream from now on."""
 
     def scan_ahead(self, logits: View, stream: int) -> Launch | None:
         """Begin a launch with the loaded records, before its words are loaded. Returns the rest of

@@ -30,6 +30,8 @@ class Feed:
     """The block table: a page for each `page_tokens` of the slot's tokens, these included."""
     certain: bool = False
     """Whether all but the drafts are sure to be kept, so that a runner needs no way back."""
+    awaits_pick: bool = False
+    """Its first token only holds a place: see `Model.whole_passes`."""
 
 
 class Pass(Protocol):
@@ -53,6 +55,9 @@ class Pass(Protocol):
 
     def discard(self) -> None:
         """Leave every slot as it was before this pass began."""
+
+
+Begin: TypeAlias = Callable[[Sequence[Feed]], Pass]
 
 
 class MtpHead(Protocol):
@@ -118,9 +123,18 @@ class Model(Protocol):
     def begin(self, feeds: Sequence[Feed]) -> Pass:
         """Queue every stage but the last, for feeds of distinct slots.
 
-        A second pass assumes that the first will be kept whole; if it is not, discard the second
-        before committing the first. After an `OutOfMemoryError` from here or from `finish`, the
-        slots hold what they held before.
+        A second pass assumes that the first will be kept whole. Where a feed was not, keep none of
+        that slot's next one, or discard the second pass before committing the first. After an
+        `OutOfMemoryError` from here or from `finish`, the slots hold what they held before.
+        """
+
+    def whole_passes(self, results: Array) -> Begin | None:
+        """A `begin` that queues all of the forward pass, so that `finish` adds only the launch.
+
+        A second such pass may begin once the first is finished, and the first must then be
+        committed. A feed of the second that `awaits_pick` takes its first token on the device, from
+        the first pass's only row for that slot in `results`, the kernels' lines of results. None
+        if the runner cannot do that, or cannot reach them.
         """
 
     def seek(self, slot: int, length: int) -> None:
@@ -163,7 +177,7 @@ class Model(Protocol):
 
 
 class Unpaged:
-    """The part of `Model` about pages, for a runner that keeps all state in its slots."""
+    """The part of `Model` about pages and overlap, for a runner with all state in its slots."""
 
     page_tokens = 16
     page_bytes = 0
@@ -186,6 +200,10 @@ class Unpaged:
 
     def write_pages(self, pages: Sequence[int], blobs: Sequence[Blob]) -> None:
         raise TypeError("this runner has no pages")
+
+    def whole_passes(self, results: Array) -> Begin | None:
+        """Its passes run one at a time."""
+        return None
 
     def fence(self) -> None:
         """Its snapshots are whole when `snapshot` returns."""

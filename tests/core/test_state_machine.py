@@ -3,7 +3,6 @@
 import random
 import tempfile
 from collections import Counter
-from itertools import accumulate
 from pathlib import Path
 from unittest import mock
 
@@ -23,7 +22,7 @@ from hypothesis.stateful import (
 from strata import Sampler, Sampling
 from strata.config import Config
 from strata.core.cache.orders import Load, Offload
-from strata.core.cache.tree import chained, whole_pages
+from strata.core.cache.tree import page_keys
 from strata.core.loops.markers import Markers
 from strata.core.request import Done, Failed, Request, Reused, Token, Undone
 from strata.core.steering import Steering
@@ -95,12 +94,16 @@ class EngineUnderTest(RuleBasedStateMachine):
         cached_tokens=st.sampled_from([150, 40, 1]),
         on_disk=st.sampled_from([True, False]),
         slow_copies=st.booleans(),
-        pipeline_windows=st.booleans(),
+        overlap=st.sampled_from(["runs_ahead", "pipeline_windows", None]),
         proposer=st.sampled_from(["head", "draft", None]),
         guesses=st.sampled_from([script, fallible]),
         nan_inject=st.sampled_from([[], [45], [25], [12], [3, 70]]),
     )
-    def start(self, kind, cached_tokens, on_disk, slow_copies, proposer, guesses, **options):
+    def start(
+        self, kind, cached_tokens, on_disk, slow_copies, proposer, guesses, overlap, **options
+    ):
+        if overlap:
+            options[overlap] = True
         if proposer:
             options[proposer] = guesses
         self.folder = tempfile.TemporaryDirectory()
@@ -217,7 +220,7 @@ class EngineUnderTest(RuleBasedStateMachine):
                 assert self.may_fire
                 assert key not in emitting, "a flagged window emitted a token"
                 tokens = [*self.requests[key].tokens, *self.driver.results[key].tokens]
-                keys = accumulate(whole_pages(tokens, self.model.page_tokens), chained, initial=b"")
+                keys = page_keys(tokens, self.model.page_tokens)
                 self.fires.append((next(self.model.clock), set(keys)))
                 draft_model = getattr(self.engine.proposers[-1], "model", None)
                 assert not draft_model or not any(draft_model.lengths)
@@ -305,6 +308,7 @@ class EngineUnderTest(RuleBasedStateMachine):
             "MTP drafts": self.model.mtp and done.accepted,
             "right look-ahead": self.model.overlaps > self.model.discards and done.accepted,
             "wrong look-ahead": self.model.discards,
+            "awaited pick": any(feed.awaits_pick for each in self.model.passes for feed in each),
         }
         self.seen.update(name for name, happened in met.items() if happened)
 
@@ -327,6 +331,7 @@ def explore(examples):
 def test_the_policy_holds_on_every_path():
     causes = {"eos", "max_tokens", "context", "nonfinite", "cancel", "out of memory"}
     drafts = {"drafts in break mode", "MTP drafts", "right look-ahead", "wrong look-ahead"}
+    drafts.add("awaited pick")
     cache = {"reuse", "undo", "Offload", "Load", "preemption", "disk after a fire"}
     assert explore(50) >= causes | drafts | cache
 

@@ -51,9 +51,11 @@ def test_an_injected_fire_takes_effect_between_replays():
     assert reply(nan_inject=[50], spec=1, nan_resume=True).tokens == [20] * 120
 
 
+@pytest.mark.parametrize("spec", [4, 1], ids=["with drafts", "looking ahead"])
 @pytest.mark.parametrize("capture", [True, False])
-def test_a_window_has_one_host_wait(capture):
-    options = Config.resolve(model=seeded.folder("qwen3"), device="cuda:0", capture=capture)
+def test_a_window_has_one_host_wait(capture, spec):
+    place = {"model": seeded.folder("qwen3"), "device": "cuda:0"}
+    options = Config.resolve(capture=capture, spec=spec, **place)
     run, windows = Driver(load_engine(options)), 20
     result = run.submit([9] * 10, 250, sampling=NARROW)
     run.until(lambda: len(result.tokens) > 100)
@@ -66,3 +68,6 @@ def test_a_window_has_one_host_wait(capture):
     run.engine.close()
     waits = [sum(event.name in WAITS for event in each.events()) for each in (trace, idle)]
     assert waits[0] - waits[1] == windows  # the profiler itself waits when it stops
+    # A wait for the whole stream would be one for the look-ahead too.
+    on_events = [sum("EventSync" in event.name for event in t.events()) for t in (trace, idle)]
+    assert on_events[0] - on_events[1] == windows

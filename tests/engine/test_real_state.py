@@ -47,6 +47,8 @@ def driver(kind, device, slots=SLOTS, drafts=False, chunk=48, pages=None, **opti
         models.append(loaded(kind, models[0].device, slots, seed=1))
         models[1].weight_bytes = 1  # so cheap that drafting never backs off
     for model in models:
+        for left_open in list(getattr(model, "open", ())):
+            left_open.discard()
         for slot in range(slots):
             model.wipe(slot)
     options = Config.resolve(slots=slots, layer_split=device, **options)

@@ -6,7 +6,7 @@ A script maps the tokens so far to the next id, or to a whole row of logits.
 import itertools
 import zlib
 from concurrent.futures import Executor, Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -153,15 +153,22 @@ class ScriptedModel:
             page, row = divmod(position, self.page_tokens)
             self.pool["nan"][self.tables[slot][page], row] = True
 
-    def begin(self, feeds):
-        assert len(self.open) < min(self.stages, 2)
+    def whole_passes(self, results):
+        return None if self.stages > 1 else lambda feeds: self.begin(feeds, results[0])
+
+    def begin(self, feeds, picks=None):
+        """With `picks` it is a whole pass, whose logits are worked out at once."""
+        assert len(self.open) < (min(self.stages, 2) if picks is None else 2)
         assert len({feed.slot for feed in feeds}) == len(feeds) > 0
         assert all(1 <= feed.rows <= min(len(feed.tokens), MAX_WINDOW_ROWS) for feed in feeds)
         if self.out_of_memory(feeds):
             raise OutOfMemoryError("out of memory")
         self.overlaps += len(self.open)
-        self.open.append(ScriptedPass(self, feeds))
-        return self.open[-1]
+        begun = ScriptedPass(self, feeds)
+        if picks is not None:
+            begun.run_whole(picks)
+        self.open.append(begun)
+        return begun
 
     def seek(self, slot, length):
         assert not self.open
@@ -234,21 +241,44 @@ class ScriptedModel:
 class ScriptedPass:
     model: ScriptedModel
     feeds: list
+    logits = None
+    is_finished = is_built_on = False
+
+    def __post_init__(self):
+        self.fresh, self.starts = {}, list(self.model.lengths)
+        for feed in (feed for earlier in self.model.open for feed in earlier.feeds):
+            self.starts[feed.slot] += len(feed.tokens)
+
+    def run_whole(self, picks):
+        fresh, picked = {}, {}
+        for earlier in self.model.open:
+            assert earlier.is_finished and all(feed.rows == 1 for feed in earlier.feeds)
+            earlier.is_built_on, fresh = True, earlier.fresh
+            picked = {feed.slot: max(picks[row], 0) for row, feed in enumerate(earlier.feeds)}
+        self.feeds = [
+            replace(feed, tokens=[int(picked[feed.slot])]) if feed.awaits_pick else feed
+            for feed in self.feeds
+        ]
+        self._run(fresh)
 
     def finish(self, launch, *, capturable=False):
         assert self.model.open[0] is self
         self.model.passes.append(self.feeds)
-        self.fresh = {}
-        logits = np.stack([row for feed in self.feeds for row in self._rows(feed)])
-        launch(logits, None)
-        return logits
+        if self.logits is None:
+            self._run({})
+        launch(self.logits, None)
+        self.is_finished = True
+        return self.logits
 
     def commit(self, kept):
         model = self.model
         assert model.open.pop(0) is self
         for feed, count in zip(self.feeds, kept, strict=True):
+            if not count:
+                assert not feed.certain
+                continue
             assert len(feed.tokens) - feed.rows < count <= len(feed.tokens)
-            assert count == len(feed.tokens) or not model.open, "a wrong look-ahead was kept"
+            assert self.starts[feed.slot] == model.lengths[feed.slot], "a wrong look-ahead was kept"
             cells = self.fresh[feed.slot][:count]
             cells["checked"] = True
             self._write(feed, cells)
@@ -258,20 +288,30 @@ class ScriptedPass:
         model._check_room()
 
     def discard(self):
-        assert self.model.open.pop() is self
+        assert self.model.open.pop() is self and not self.is_built_on
         assert not any(feed.certain for feed in self.feeds)
         self.model.discards += 1
 
-    def _rows(self, feed):
-        model = self.model
+    def _run(self, in_flight):
+        none = np.zeros(0, CELL)
+        rows = [self._rows(feed, in_flight.get(feed.slot, none)) for feed in self.feeds]
+        self.logits = np.stack([row for each in rows for row in each])
+
+    def _rows(self, feed, in_flight):
+        model, start = self.model, self.starts[feed.slot]
+        if start != model.lengths[feed.slot] + len(in_flight):  # it follows a rejected draft
+            self._write(feed, np.zeros(len(feed.tokens), CELL))
+            yield from np.full((feed.rows, VOCAB), np.nan, np.float32)
+            return
         model.tables[feed.slot] = feed.pages
         held = model.cells(feed.slot)
+        assert all(cells["checked"].all() for cells in held), "state of an uncommitted pass"
+        held = [np.concatenate([cells, in_flight]) for cells in held]
         tokens = [*held[0]["token"].tolist(), *feed.tokens]
         assert len(tokens) <= min(model.context, len(feed.pages) * model.page_tokens)
-        expected, start = prefixes(tokens), model.lengths[feed.slot]
+        expected = prefixes(tokens)
         for cells in held:
             assert np.array_equal(cells["prefix"], expected[:start]), "another sequence's state"
-            assert cells["checked"].all(), "state of a pass that was not committed"
         poisoned = model.stale_nan[feed.slot] or any(cells["nan"].any() for cells in held)
         fresh = self.fresh[feed.slot] = np.zeros(len(feed.tokens), CELL)
         fresh["token"], fresh["prefix"] = feed.tokens, expected[start:]
@@ -283,7 +323,7 @@ class ScriptedPass:
 
     def _write(self, feed, cells):
         model = self.model
-        for at, cell in enumerate(cells if model.page_bytes else (), model.lengths[feed.slot]):
+        for at, cell in enumerate(cells if model.page_bytes else (), self.starts[feed.slot]):
             model.pool[feed.pages[at // model.page_tokens], at % model.page_tokens] = cell
 
 
@@ -339,10 +379,13 @@ def as_logits(next_token):
     return row
 
 
-def scripted_engine(script, *, draft=None, head=None, chunk=None, template=TEMPLATE, **options):
+def scripted_engine(
+    script, *, draft=None, head=None, chunk=None, template=TEMPLATE, runs_ahead=False, **options
+):
     """`draft` and `head` are scripts too. `options` are those of `LLM` or of `ScriptedModel`.
 
-    The whole pool is used from the start, as on a GPU, unless `kv_cache_mib` is None.
+    The whole pool is used from the start, as on a GPU, unless `kv_cache_mib` is None. With
+    `runs_ahead`, a model of one stage looks ahead as on a GPU.
     """
     names = options.keys() & {"paged", "rewinds", "pool", "page_tokens", "token_bytes"}
     shape = {name: options.pop(name) for name in names}
@@ -358,6 +401,7 @@ def scripted_engine(script, *, draft=None, head=None, chunk=None, template=TEMPL
     disk = folder and Disk(folder, options.cache_dir_mib * 2**20, "scripted")
     tokenizer = scripted_tokenizer(template)
     engine = build_engine(options, model, tokenizer, draft_model, chunk=chunk, disk=disk)
+    engine.runs_ahead = runs_ahead and model.stages == 1
     for thread in "copier", "offloader", "finder", "writer":
         setattr(engine.transfers, thread, Background())
     return engine

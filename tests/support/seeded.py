@@ -272,7 +272,12 @@ def poison(model, slot=0, *, position=0, recurrent=False, stage=0):
     with part.stream.entered():
         if recurrent:
             assert model.marks[slot].length, "an empty slot has no recurrent state of its own"
-            part.site.recurrent[0].state(model.marks[slot])[0].fill_(torch.nan)
+            ahead = [
+                span for each in model.open if each.logits is not None for span in each.work.spans
+            ]
+            stored = [span.keeping(1) for span in ahead if span.feed.slot == slot]
+            for mark in model.marks[slot], *stored:  # a look-ahead has read the first already
+                part.site.recurrent[0].state(mark)[0].fill_(torch.nan)
         else:
             kv = next(iter(part.site.attentions.values())).kv
             page, row = divmod(position, model.page_tokens)

@@ -115,6 +115,18 @@ class CupyDevice:
             self._call(runtime.memcpy, *copy)
         return data
 
+    def read_later(self, buffer: Any, stream: int | None) -> Callable[[], NDArray[np.uint8]]:
+        with self._current():
+            event = cupy.cuda.Event(disable_timing=True)
+        self._call(runtime.eventRecord, event.ptr, stream or 0)
+
+        def read() -> NDArray[np.uint8]:
+            self._call(runtime.eventSynchronize, event.ptr)
+            data: NDArray[np.uint8] = buffer.on_host
+            return data
+
+        return read
+
     def _call(self, function: Callable[..., object], *arguments: int | None) -> None:
         """On this device, whichever one the thread has chosen."""
         if runtime.getDevice() == self._index and (runtime.is_hip or driver.ctxGetCurrent()):

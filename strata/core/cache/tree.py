@@ -5,7 +5,7 @@ from array import array
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import compress, count, islice
+from itertools import accumulate, compress, count, islice
 from operator import attrgetter, ne
 from typing import Any
 
@@ -136,6 +136,11 @@ def whole_pages(tokens: Sequence[int], page_tokens: int) -> Iterator[tuple[int, 
 def chained(key: bytes, tokens: Sequence[int]) -> bytes:
     """The key of a page, from the key of the page before it."""
     return hashlib.sha256(key + array("I", tokens).tobytes()).digest()
+
+
+def page_keys(tokens: Sequence[int], page_tokens: int) -> list[bytes]:
+    """The key of each whole page."""
+    return list(accumulate(whole_pages(tokens, page_tokens), chained, initial=b""))[1:]
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:

@@ -70,8 +70,7 @@ class DraftModelProposer:
     def draft(self, parts: list[Part], rows: Mapping[Hashable, Rows]) -> list[Part]:
         """Draft for the parts that suffix drafts do not fill. Returns those that are to run now."""
         unfilled = (part for part in parts if len(part.guessed) < part.room)
-        # Under the probability rule the count shapes the reply, so neighbours must not change it.
-        most = self._cost.most_among(1 if self._export else sum(bool(p.room) for p in parts))
+        most = self._most(parts)
         tracks = {part: self._track(part, rows[part.sequence.key], most) for part in unfilled}
         try:
             self._fill(tracks)
@@ -82,6 +81,19 @@ class DraftModelProposer:
         # drafter had the prompt cached. So a request waits until the drafter has read it.
         waiting = [part for part, track in tracks.items() if self._export and track.unread]
         return [part for part in parts if part not in waiting]
+
+    def may_draft(self, parts: list[Part]) -> bool:
+        most = self._most(parts)
+        for part in (part for part in parts if part.room and most):
+            track = self._tracks.get(part.sequence.slot.index)
+            if track is None or track.sequence is not part.sequence:
+                return True
+            if self._count(track, part, most):
+                return True
+        return False
+
+    def prepare(self, sequence: Sequence) -> None:
+        """Its work is the device's."""
 
     def wipe(self) -> None:
         for track in self._tracks.values():
@@ -96,17 +108,26 @@ class DraftModelProposer:
     def close(self) -> None:
         self.model.close()
 
+    def _most(self, parts: list[Part]) -> int:
+        # Under the probability rule the count shapes the reply, so neighbours must not change it.
+        return self._cost.most_among(1 if self._export else sum(bool(p.room) for p in parts))
+
+    def _count(self, track: _Track, part: Part, most: int) -> int:
+        """How many drafts pay best."""
+        track.score_line()
+        count, _ = self._cost.best(repeat(track.rate.value, min(part.room, most)))
+        if not count:
+            track.rate.rest()
+        return count
+
     def _track(self, part: Part, rows: Rows, most: int) -> _Track:
         slot = part.sequence.slot.index
         track = self._tracks.get(slot)
         if track is None or track.sequence is not part.sequence:
             held = self._cut_back(track, part.sequence.tokens) if track else []
             track = self._tracks[slot] = _Track(part.sequence, rows, slot, held)
-        track.score_line()
-        count, _ = self._cost.best(repeat(track.rate.value, min(part.room, most)))
-        if not count:
-            track.rate.rest()
-        elif not self._has_pages(track):
+        count = self._count(track, part, most)
+        if count and not self._has_pages(track):
             count = 0
         track.wanted = min(len(part.assumed) + count, MAX_WINDOW_ROWS) if count else 0
         return track

@@ -48,6 +48,14 @@ class MtpProposer:
                 record.rate.record(False)
         return parts
 
+    def may_draft(self, parts: list[Part]) -> bool:
+        windows = [part for part in parts if part.room]
+        most = self._cost.most_among(len(windows))
+        return any(self._count(part, most) for part in windows)
+
+    def prepare(self, sequence: Sequence) -> None:
+        """The head reads the prompt with the model."""
+
     def cut_back(self, sequence: Sequence) -> None:
         if record := self._records.get(sequence):
             record.line = []

@@ -17,6 +17,15 @@ class Proposer(Protocol):
     def draft(self, parts: list[Part], rows: Mapping[Hashable, Rows]) -> list[Part]:
         """Set `guessed` where drafts are likely to pay. Returns the parts that are to run now."""
 
+    def may_draft(self, parts: list[Part]) -> bool:
+        """Whether it might draft for a look-ahead, if it knew the picks that the windows await.
+
+        Drafts gain more than looking ahead does, so the pass is then planned in its turn.
+        """
+
+    def prepare(self, sequence: Sequence) -> None:
+        """The device is busy with an early chunk of its prompt, so the host has time to spare."""
+
     def cut_back(self, sequence: Sequence) -> None:
         """The sequence has lost its last tokens."""
 

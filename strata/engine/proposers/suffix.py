@@ -28,6 +28,12 @@ class SuffixProposer:
                     part.guessed, part.speedup = line[assumed:], speedup
         return parts
 
+    def may_draft(self, parts: list[Part]) -> bool:
+        return any(self._index(part.sequence).may_match for part in parts if part.room)
+
+    def prepare(self, sequence: Sequence) -> None:
+        self._index(sequence)
+
     def cut_back(self, sequence: Sequence) -> None:
         self._indexes.pop(sequence, None)
 
@@ -38,7 +44,7 @@ class SuffixProposer:
         self._indexes.clear()
 
     def _index(self, sequence: Sequence) -> "SuffixIndex":
-        """It is built for the first window, so that the first token does not wait for it."""
+        """It is built late, so that the first token does not wait for it."""
         if (index := self._indexes.get(sequence)) is None:
             index = self._indexes[sequence] = SuffixIndex(sequence.tokens, self._cost)
         for token in sequence.tokens[len(index) :]:
@@ -57,6 +63,9 @@ class SuffixIndex:
         self._cost = cost
         # Keys are hashes, which are small; a collision only costs a wrong draft.
         self._next_index = {length: _index(self._tokens, length) for length in (_SHORT, _LONG)}
+        self._pairs = set(_index(self._tokens, _SHORT - 1))
+        self.may_match = False
+        """Whether there is a match, or the next token could make one."""
         self._short_rate, self._long_rate = HitRate(0.3), HitRate(0.8)
         self._source = self._matched = 0
         self._look_up()
@@ -90,6 +99,9 @@ class SuffixIndex:
             if self._matched < length and key in next_index:
                 self._source, self._matched = next_index[key], length
             next_index[key] = end
+        pair = hash(tuple(self._tokens[1 - _SHORT :]))
+        self.may_match = pair in self._pairs
+        self._pairs.add(pair)
 
     def _rate(self, matched: int) -> HitRate:
         return self._long_rate if matched >= _LONG else self._short_rate

@@ -23,6 +23,8 @@ T = TypeVar("T")
 
 
 class NumpyPicker(Picker):
+    marks = True
+
     def __init__(self, vocab: int, max_rows: int, guard: bool) -> None:
         super().__init__("numpy", vocab, max_rows, guard)
         self._results = np.zeros((len(Result), max_rows), np.int32)

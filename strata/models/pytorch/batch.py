@@ -1,5 +1,6 @@
 """The layout of a pass: every feed's tokens in one flat run, and where each token belongs."""
 
+from array import array
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
@@ -93,18 +94,22 @@ def segments_of(spans: Sequence[Span], graph_size: int | None) -> list[Segment]:
 
 def tabulate(spans: Sequence[Span], size: int) -> Tensor:
     """The columns as one host table, so that a single copy takes them to a device."""
-    entries: list[tuple[int, ...]] = []
-    picked: list[int] = []
-    for span in spans:
-        feed, after = span.feed, span.after
-        shared = (feed.slot, span.drafts, after.version, after.pending, span.target)
-        entries += [
-            (token, after.length + rank, rank, len(feed.tokens) - rank, *shared)
-            for rank, token in enumerate(feed.tokens)
-        ]
-        picked += range(len(entries) - feed.rows, len(entries))
     # Triton compiles anew for each alignment, so every column starts at a multiple of 16 bytes.
     table = np.zeros((len(Columns._fields), -(-size // 4) * 4), np.int32)
-    table[:-1, : len(entries)] = np.array(entries, np.int32).reshape(-1, len(table) - 1).T
+    tokens, picked, counts = array("i"), array("i"), []
+    by_feed: list[int] = []
+    for span in spans:
+        feed, after, first = span.feed, span.after, len(tokens)
+        tokens.extend(feed.tokens)
+        picked.extend(range(len(tokens) - feed.rows, len(tokens)))
+        counts.append(len(tokens) - first)
+        # Position, rank and left, as they would be for a token at the start of the table.
+        by_feed += after.length - first, -first, len(tokens)
+        by_feed += feed.slot, span.drafts, after.version, after.pending, span.target
+    filled, steps = table[:, : len(tokens)], np.arange(len(tokens), dtype=np.int32)
+    filled[0] = tokens
+    filled[1:-1] = np.array(by_feed, np.int32).reshape(-1, len(table) - 2).T.repeat(counts, 1)
+    filled[1:3] += steps
+    filled[3] -= steps
     table[-1, : len(picked)] = picked
     return torch.from_numpy(table)

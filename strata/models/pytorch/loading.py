@@ -89,13 +89,15 @@ def _place(
     head = outline.get_output_embeddings() or nn.Identity()  # remote code may not name its own
     tied = not {*head.parameters()}.isdisjoint(outline.get_input_embeddings().parameters())
     before = weight_bytes(outline) - weight_bytes(layers_of(outline)[1])
+    slides = bool(getattr(config, "sliding_window", None))
     footprint = Footprint(
         embedding=before - (0 if tied else weight_bytes(head)),
-        layers=costs(layout_for(shares, longest, options)),
+        layers=costs(layout_for(shares, longest, options, slides)),
         head=weight_bytes(head),
         tied=tied and shares[-1].device.type != "cpu",  # the CPU packs a copy of the head
         longest=longest,
         mtp=mtp,
+        slides=slides,
     )
     free = {share.device: free_bytes(share.device) for share in shares}
     return place(footprint, shares, options, free)

@@ -19,7 +19,8 @@ _DEFAULT_SHARE = 0.5  # of what the weights leave, so that a draft model or a re
 _CONTEXT_STEP = 256
 _MOST_TOKENS = 2**24
 _CPU_PAGE, GPU_PAGE = 16, 64
-_CPU_CHUNK, _GPU_CHUNK = 256, 2048
+_CPU_CHUNK, _GPU_CHUNK = 256, 4096
+_SLIDING_CHUNK = 2048  # each slot's ring holds a chunk beside its window
 _PLANNED_CONTEXT = 4096  # what a split leaves room for when no context is given
 
 
@@ -42,6 +43,8 @@ class Footprint(NamedTuple):
     """The context that the model was made for."""
     mtp: int = 0
     """What an MTP head adds to the last stage. Its K/V counts as the last layer's."""
+    slides: bool = False
+    """Whether some layers have a sliding window."""
 
 
 class Placement(NamedTuple):
@@ -61,12 +64,15 @@ class Growth(NamedTuple):
     pool: int
 
 
-def layout_for(shares: Sequence[Share], longest: int, options: Config) -> KvLayout:
+def layout_for(
+    shares: Sequence[Share], longest: int, options: Config, slides: bool = False
+) -> KvLayout:
     """A GPU reads a page as one tile. The CPU is slow to prefill what a page's rounding loses."""
     kinds = {share.device.type == "cpu" for share in shares}
+    on_gpu = _SLIDING_CHUNK if slides else _GPU_CHUNK
     return KvLayout(
         page_tokens=_CPU_PAGE if kinds == {True} else GPU_PAGE,
-        max_chunk=_GPU_CHUNK if kinds == {False} else _CPU_CHUNK,
+        max_chunk=on_gpu if kinds == {False} else _CPU_CHUNK,
         open_passes=min(len(shares), 2),
         longest=options.context or longest,
         int8=options.kv_dtype == "int8",
@@ -108,7 +114,7 @@ def place(
                 f"{device}, which has {found} free; {ADVICE}"
             )
         fitting[device] = int(left / per_token)
-    layout = layout_for(shares, footprint.longest, options)
+    layout = layout_for(shares, footprint.longest, options, footprint.slides)
     return _sized(Placement(stages, 0, 0, layout), footprint, options, fitting)
 
 

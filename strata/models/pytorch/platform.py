@@ -29,6 +29,11 @@ _COPY_BYTES = 16 * 2**20
 _AMD_WITHOUT_BFLOAT16 = ("gfx8", "gfx900", "gfx902", "gfx906", "gfx90c", "gfx10")
 
 Step = Callable[..., Tensor]
+Amend = Callable[[list[Tensor]], None]
+
+
+def _as_is(inputs: list[Tensor]) -> None:
+    pass
 
 
 class Target(NamedTuple):
@@ -167,9 +172,16 @@ class Stream:
     def entered(self) -> AbstractContextManager[Any]:
         return nullcontext()
 
-    def run(self, step: Step, inputs: list[Tensor], shape: Hashable | None = None) -> Tensor:
-        """`step(*inputs)` on this device. Steps of one `shape` must queue the same work."""
-        return step(*(tensor.to(self.device) for tensor in inputs))
+    def run(
+        self, step: Step, inputs: list[Tensor], shape: Hashable | None = None, amend: Amend = _as_is
+    ) -> Tensor:
+        """`step(*inputs)` on this device. Steps of one `shape` must queue the same work.
+
+        `amend` may change the inputs once they are there. It is part of no graph.
+        """
+        arrived = [tensor.to(self.device) for tensor in inputs]
+        amend(arrived)
+        return step(*arrived)
 
     def send(self, rows: Tensor, device: torch.device) -> Handoff:
         return Handoff(rows.to(device), None)
@@ -242,7 +254,9 @@ class GpuStream(Stream):
         context: AbstractContextManager[Any] = self._vendor.stream(self._stream)
         return context
 
-    def run(self, step: Step, inputs: list[Tensor], shape: Hashable | None = None) -> Tensor:
+    def run(
+        self, step: Step, inputs: list[Tensor], shape: Hashable | None = None, amend: Amend = _as_is
+    ) -> Tensor:
         # A copy from pinned memory never makes the host wait.
         inputs = [tensor.pin_memory() if tensor.is_cpu else tensor for tensor in inputs]
         if self.has_graphs and shape in self._seen and shape not in self.graphs:
@@ -251,11 +265,14 @@ class GpuStream(Stream):
             graph, buffers, output = self.graphs[shape]
             for buffer, tensor in zip(buffers, inputs, strict=True):
                 buffer.copy_(tensor, non_blocking=True)
+            amend(buffers)
             graph.replay()
             return output
         # The weights, and the settings of the kernels' first launch, came by the default stream.
         self._stream.wait_stream(self._default)
-        output = step(*(tensor.to(self.device, non_blocking=True) for tensor in inputs))
+        arrived = [tensor.to(self.device, non_blocking=True) for tensor in inputs]
+        amend(arrived)
+        output = step(*arrived)
         if shape is not None:
             self._seen.add(shape)  # all is compiled now, so the next one can be captured
         return output

@@ -8,16 +8,20 @@ import gc
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise, takewhile
+from functools import partial
+from itertools import accumulate, pairwise, takewhile
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 
 from strata.config import MAX_WINDOW_ROWS
 from strata.errors import InputError
+from strata.kernels.picker import Result
+from strata.kernels.window import Array
 from strata.models.checks import check_feed, check_kept, check_seek
-from strata.models.protocol import Blob, Feed, Launch, MtpHead
+from strata.models.protocol import Begin, Blob, Feed, Launch, MtpHead
 from strata.models.pytorch.batch import Mark, Span, tabulate
 from strata.models.pytorch.memory import is_finite, room_for
 from strata.models.pytorch.mtp import NO_DRAFT, Mtp
@@ -103,6 +107,46 @@ class Runner:
                 handoff = stage.advance(work, handoff, onward.site.device)
         self.open.append(_Pass(self, work, handoff))
         return self.open[-1]
+
+    def whole_passes(self, results: Array) -> Begin | None:
+        """They need no more versions or ring than one pass does. The queue runs in order, and the
+        first pass is sure to be committed, so the second may overwrite what the first began from.
+        """
+        if len(self.parts) > 1:
+            return None
+        try:
+            picks = from_dlpack(results)[Result.TOKEN.value]
+        except (BufferError, RuntimeError):  # this PyTorch does not know the sampler's device
+            return None
+        is_near = picks.device == self.parts[0].site.device
+        return partial(self._begin_whole, picks) if is_near else None
+
+    def _begin_whole(self, picks: Tensor, feeds: Sequence[Feed]) -> "_Pass":
+        if len(self.open) > 1 or not all(earlier.is_finished for earlier in self.open):
+            raise InputError("a whole pass begins behind one finished pass at most")
+        work = self._plan(feeds)._replace(awaited=self._awaited(picks, feeds))
+        with room_for("a forward pass"), torch.inference_mode():
+            logits = self.parts[0].logits(work, None, None)
+        self.open.append(_Pass(self, work, None, logits))
+        return self.open[-1]
+
+    def _awaited(self, picks: Tensor, feeds: Sequence[Feed]) -> list[tuple[int, Tensor]]:
+        """Windows keep their order from pass to pass, so there is mostly one run."""
+        before = [span.feed for earlier in self.open for span in earlier.work.spans]
+        ends = zip(before, accumulate(feed.rows for feed in before), strict=True)
+        rows = {feed.slot: end - 1 for feed, end in ends if feed.rows == 1}
+        runs: list[list[int]] = []
+        first = 0
+        for feed in feeds:
+            if feed.awaits_pick:
+                if (row := rows.get(feed.slot)) is None:
+                    raise InputError("a feed awaits the pick of one row in the pass before")
+                if runs and first - runs[-1][0] == row - runs[-1][1] == runs[-1][2]:
+                    runs[-1][2] += 1
+                else:
+                    runs.append([first, row, 1])
+            first += len(feed.tokens)
+        return [(first, picks[row : row + count]) for first, row, count in runs]
 
     def _plan(self, feeds: Sequence[Feed]) -> Work:
         ahead = {span.feed.slot: span for earlier in self.open for span in earlier.work.spans}
@@ -273,14 +317,24 @@ class _Pass:
     runner: Runner
     work: Work
     handoff: Handoff | None
+    logits: Tensor | None = None
+    """Once the last stage is queued."""
+    is_finished: bool = False
 
     def finish(self, launch: Launch, *, capturable: bool = False) -> Tensor | None:
+        last, logits = self.runner.parts[-1], self.logits
+        recorded = launch if logits is None and capturable and last.is_captured(self.work) else None
         try:
             with room_for("a forward pass"), torch.inference_mode():
-                logits = self.runner.parts[-1].finish(self.work, self.handoff, launch, capturable)
+                if logits is None:
+                    logits = last.logits(self.work, self.handoff, recorded)
+                if self.work.rows and not recorded:
+                    with last.stream.entered():
+                        launch(logits, last.stream.handle)
         except BaseException:
             self.discard()
             raise
+        self.is_finished = True
         return logits if self.work.rows else None
 
     def commit(self, kept: Sequence[int]) -> None:

@@ -25,6 +25,13 @@ class Work(NamedTuple):
     rows: int
     padded: int | None
     """The size of the graph that fits this pass, if one does."""
+    awaited: Sequence[tuple[int, Tensor]] = ()
+    """Runs of tokens that the pass before is still to pick: where each starts, and its picks."""
+
+    def take_picks(self, inputs: list[Tensor]) -> None:
+        """Into the table on the device. A row without a pick has -1, which no embedding takes."""
+        for first, picks in self.awaited:
+            torch.clamp(picks, min=0, out=inputs[0][0, first : first + len(picks)])
 
 
 class EndOfStage(Exception):
@@ -61,13 +68,13 @@ class Stage:
             hidden = self.stream.run(step, inputs, size if captured else None)
             return self.stream.send(hidden[: work.tokens], onward)
 
-    def finish(
-        self, work: Work, handoff: Handoff | None, launch: Launch, capturable: bool
-    ) -> Tensor:
-        """Queue the last stage and the kernels, as one graph where both allow it."""
+    def logits(self, work: Work, handoff: Handoff | None, recorded: Launch | None) -> Tensor:
+        """Queue the last stage, and a launch that is to be part of its graph.
+
+        They hold until this stage runs again.
+        """
         size, captured = self._size(work)
         rows = self.site.slots * MAX_WINDOW_ROWS if captured else work.rows
-        recorded = launch if captured and capturable else None
 
         def step(table: Tensor, hidden: Tensor | None = None) -> Tensor:
             logits = self._forward(batch := self._batch(work, table, size, rows, hidden))
@@ -78,11 +85,11 @@ class Stage:
             return logits
 
         with self.stream.entered():
-            inputs = self._inputs(work, handoff, size)
-            logits = self.stream.run(step, inputs, (size, recorded) if captured else None)
-            if work.rows and not recorded:
-                launch(logits, self.stream.handle)
-        return logits
+            inputs, shape = self._inputs(work, handoff, size), (size, recorded)
+            return self.stream.run(step, inputs, shape if captured else None, work.take_picks)
+
+    def is_captured(self, work: Work) -> bool:
+        return self._size(work)[1]
 
     def draft(self, steps: Sequence[Work]) -> list[list[int]]:
         """Each step's drafts, after one wait. The steps have one padded size, and one graph."""
