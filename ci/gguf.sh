@@ -38,4 +38,4 @@ fi
 
 export LLAMA_CPP_SOURCE=$source/vendor/llama.cpp OMP_NUM_THREADS=1 TQDM_DISABLE=1
 "$python" -m tests.support.gguf_files
-"$python" -m pytest -m gguf -n "${JOBS:-2}" --dist loadfile tests/gguf "$@"
+"$python" -m pytest -m "gguf${QUICK:+ and not slow}" -n "${JOBS:-2}" --dist loadfile tests/gguf "$@"

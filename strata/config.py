@@ -111,6 +111,12 @@ def _loop_level(text: str) -> str:
     return text if text in ("strong", "agent") else "on" if _switch(text) else "off"
 
 
+def _runner(text: str) -> str:
+    if text not in ("auto", "pytorch", "llama.cpp"):
+        raise ValueError(text)
+    return text
+
+
 def _layer_count(text: str) -> float:
     """-1 is all."""
     if text.removeprefix("-").isdecimal():
@@ -236,8 +242,13 @@ class Config(Options):
     layer_split: Annotated[
         str | None, Kind("DEVICES"), "Spread the layers, as in cuda:0,cuda:1,cpu."
     ] = None
+    runner: Annotated[
+        Literal["auto", "pytorch", "llama.cpp"],
+        _setting("NAME", "auto, pytorch or llama.cpp", _runner),
+        "For a GGUF file: pytorch, llama.cpp, or auto, which is pytorch if one GPU holds it.",
+    ] = "auto"
     gpu_layers: Annotated[
-        int | None, _whole("N", -1), "Layers of a GGUF model to put on the GPU; -1 is all."
+        int | None, _whole("N", -1), "Run a GGUF file on llama.cpp, N layers on the GPU; -1 is all."
     ] = None
     cpu_moe: Annotated[
         int | None,

@@ -15,6 +15,7 @@ from typing import Any
 log = logging.getLogger("strata")
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
+_DEVICE_FILES = ("nvidiactl", "kfd", "dxg")
 _GPU_CLASSES = (0x03, 0x12)  # display controllers, and accelerators with no display
 _DISPLAY_CLASS, _PRESENT_IN_CLASS = "{4d36e968-e325-11ce-bfc1-08002be10318}", 0x300  # Windows'
 _REINSTALL = "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl"
@@ -46,6 +47,11 @@ def gpu_makers() -> list[Maker]:
         if vendor in _MAKERS and model >> 8 in (_MAKERS[vendor].families or range(256))
     }
     return [maker for vendor, maker in _MAKERS.items() if vendor in found]
+
+
+def may_have_gpu() -> bool:
+    """Without importing PyTorch. WSL and some containers list no card, but have its device file."""
+    return bool(gpu_makers()) or any(Path("/dev", name).exists() for name in _DEVICE_FILES)
 
 
 def _linux_cards() -> Iterator[tuple[int, int]]:

@@ -20,7 +20,7 @@ def load_tokenizer(
     """`chat_template` is Jinja source that replaces the model's own."""
     name = os.fspath(name)
     if is_gguf(name):
-        from strata.text.gguf import read_tokenizer
+        from strata.text.gguf.load import read_tokenizer
 
         tokenizer = read_tokenizer(name)
     else:

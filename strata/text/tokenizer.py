@@ -12,7 +12,7 @@ from strata.text.template import ChatTemplate, Message, Tool, plain_messages
 
 
 class Vocabulary(Protocol):
-    """What differs between the `tokenizers` library and llama.cpp."""
+    """What differs between a `tokenizer.json`, a GGUF file and llama.cpp."""
 
     size: int
     controls: dict[str, int]

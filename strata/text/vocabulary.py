@@ -5,7 +5,7 @@ from functools import cached_property
 
 import tokenizers
 
-_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _LOOKS_SPECIAL = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 
 # Byte-level BPE shows a printable byte as itself, and the others as U+0100 onwards.
@@ -13,6 +13,13 @@ _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _UNPRINTABLE = [byte for byte in range(0x100) if byte not in _PRINTABLE]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE}
 _BYTE_OF |= {chr(0x100 + index): byte for index, byte in enumerate(_UNPRINTABLE)}
+
+
+def byte_level(piece: str) -> bytes:
+    """What a piece of a byte-level BPE spells."""
+    if all(character in _BYTE_OF for character in piece):
+        return bytes(map(_BYTE_OF.__getitem__, piece))
+    return piece.encode()
 
 
 class JsonVocabulary:
@@ -53,10 +60,8 @@ class JsonVocabulary:
     def _spell(self, token: int) -> bytes:
         piece: str = self._backend.id_to_token(token) or ""
         if "ByteLevel" in self._decoder_steps:
-            if token in self._added or not all(character in _BYTE_OF for character in piece):
-                return piece.encode()
-            return bytes(map(_BYTE_OF.__getitem__, piece))
-        if "ByteFallback" in self._decoder_steps and (byte := _BYTE_TOKEN.fullmatch(piece)):
+            return piece.encode() if token in self._added else byte_level(piece)
+        if "ByteFallback" in self._decoder_steps and (byte := BYTE_TOKEN.fullmatch(piece)):
             return bytes.fromhex(byte[1])
         if self.controls.get(piece) == token:
             return piece.encode()

@@ -95,7 +95,7 @@ def test_a_bad_file_gets_one_line(whole, tmp_path, damage, cause):
     [
         ({"context": 4096}, "at most 2048"),
         ({"dtype": "int4"}, "dtype must be"),
-        ({"layer_split": "2"}, "no --layer-split"),
+        ({"layer_split": "2", "runner": "llama.cpp"}, "no --layer-split"),
         ({"kv_dtype": "q8_0"}, "does not divide.*leave out --kv-dtype"),
         ({"kv_dtype": "q5_1"}, "must be auto, int8, q8_0 or q4_0"),
         ({"cpu_moe": "half"}, "must be all, or a number of layers"),

@@ -11,7 +11,6 @@ from strata.models.gguf.files import choose, locate
 from strata.models.gguf.library import describe_build
 from strata.models.load import load_model
 from strata.models.names import is_gguf
-from strata.text import load_tokenizer
 
 FILES = [
     "README.md",
@@ -90,7 +89,7 @@ def test_what_is_no_gguf_file_is_named(tmp_path, name, content, cause):
 def test_a_missing_extra_is_named_before_any_download(monkeypatch):
     monkeypatch.setitem(sys.modules, "llama_cpp", None)
     library.llama.cache_clear()
-    for load in load_tokenizer, lambda name: load_model(Config(model=name)):
+    for options in {"runner": "llama.cpp"}, {"device": "cpu"}, {"gpu_layers": 3}:
         with pytest.raises(ModelError, match="`gguf` extra"):
-            load("owner/repo:Q4_K_M")
-    assert describe_build().startswith("unavailable: GGUF files need llama-cpp-python")
+            load_model(Config(model="owner/repo:Q4_K_M", **options))
+    assert describe_build().startswith("unavailable: llama-cpp-python is not installed")

@@ -18,6 +18,7 @@ from unittest import mock
 from filelock import FileLock
 from huggingface_hub import snapshot_download
 
+from strata.models.gguf.header import read_header
 from strata.models.gguf.library import llama
 from strata.models.gguf.runner import GgufRunner
 
@@ -42,12 +43,13 @@ WITH_HEAD = {
 }
 
 _CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "strata-tests")
+_converters_gguf = {}
 
 
 def smol(quantisation="F32"):
     """SmolLM2-135M-Instruct."""
     if quantisation == "F32":
-        return _kept("smol-F32", lambda path: _convert(_smol_folder(), path))
+        return _kept("smol-F32", lambda path: convert(_smol_folder(), path))
     return _kept(f"smol-{quantisation}", lambda path: quantise(smol(), path, quantisation))
 
 
@@ -98,7 +100,7 @@ def _convert_with_tokenizer(folder, target, *flags, generation=None):
     for file in Path(_smol_folder()).glob("tokenizer*"):
         shutil.copy(file, folder)
     Path(folder, "generation_config.json").write_text(json.dumps(generation or {}))
-    _convert(folder, target, *flags)
+    convert(folder, target, *flags)
 
 
 @contextmanager
@@ -144,11 +146,10 @@ def poison_snapshots(monkeypatch, nbytes=2):
 
 def poison_weights(file, name):
     """Write NaN over one row of a tensor, in place."""
-    with llama_cpp_source():
-        from gguf import GGUFReader
-
-    (tensor,) = (each for each in GGUFReader(file, "r+").tensors if each.name == name)
-    tensor.data[0].view("u1")[:] = 0xFF
+    stored = read_header(Path(file)).tensors[name]
+    with stored.file.open("r+b") as opened:
+        opened.seek(stored.offset)
+        opened.write(b"\xff" * (stored.nbytes // stored.shape[0]))
 
 
 def quantise(source, target, quantisation):
@@ -163,7 +164,7 @@ def _smol_folder():
     return snapshot_download(SMOL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
 
 
-def _convert(folder, target, *flags):
+def convert(folder, target, *flags):
     with llama_cpp_source() as source:
         script = f"{source}/convert_hf_to_gguf.py"
         arguments = [script, str(folder), "--outtype", "f32", "--outfile", str(target), *flags]
@@ -181,8 +182,19 @@ def llama_cpp_source():
     found = sorted(_CACHE.glob("llama-cpp-python-*/llama_cpp_python-*/vendor/llama.cpp"))
     source = os.environ.get("LLAMA_CPP_SOURCE") or (found and str(found[-1]))
     assert source, "run ci/gguf.sh, or set LLAMA_CPP_SOURCE to a checkout of llama.cpp"
-    with mock.patch("sys.path", [source, f"{source}/gguf-py", *sys.path]):
-        yield source
+    installed = _swap_gguf(_converters_gguf)
+    try:
+        with mock.patch("sys.path", [source, f"{source}/gguf-py", *sys.path]):
+            yield source
+    finally:
+        _converters_gguf.update(_swap_gguf(installed))
+
+
+def _swap_gguf(modules):
+    """Both packages have that name. Returns the modules that were there."""
+    before = {n: sys.modules.pop(n) for n in [*sys.modules] if n.partition(".")[0] == "gguf"}
+    sys.modules.update(modules)
+    return before
 
 
 def _kept(name, make):

@@ -35,7 +35,7 @@ def llama() -> Any:
     try:
         module = import_module("llama_cpp")
     except ImportError:
-        raise ModelError(f"GGUF files need llama-cpp-python: {_INSTALL}") from None
+        raise ModelError(f"llama-cpp-python is not installed: {_INSTALL}") from None
     except (OSError, RuntimeError) as error:  # a GPU build whose vendor libraries are missing
         raise ModelError(f"llama-cpp-python is installed but does not load: {error}") from error
     if tuple(map(int, re.findall(r"\d+", module.__version__))) < OLDEST_VERSION:
@@ -43,6 +43,14 @@ def llama() -> Any:
     module.llama_log_set(_LOG_CALLBACK, None)
     module.llama_backend_init()
     return module
+
+
+def needed_because(model: object, reason: object) -> None:
+    """Where llama.cpp cannot be had, the error says why this model needs it."""
+    try:
+        llama()
+    except ModelError as error:
+        raise ModelError(f"{model} needs llama.cpp, because {reason}. But {error}") from None
 
 
 def create(constructor: Callable[..., int | None], *arguments: object) -> int:

@@ -57,7 +57,7 @@ def load_runner(options: Config) -> GgufRunner:
 
 def _check(options: Config) -> None:
     if options.layer_split is not None:
-        raise InputError("a GGUF file takes no --layer-split: llama.cpp uses every visible GPU")
+        raise InputError("llama.cpp takes no --layer-split: it uses every visible GPU")
     if options.dtype not in (None, "auto", *_DTYPES):
         raise InputError(f"dtype must be one of {', '.join(_DTYPES)}, not {options.dtype!r:.40}")
     if options.slots > (most := llama().llama_max_parallel_sequences()):

@@ -68,9 +68,13 @@ def read_device(name: str) -> torch.device:
     raise InputError(f"there is no device {name!r:.40}; PyTorch sees {known}{hint}")
 
 
+def overflows_float16(model_type: str) -> bool:
+    return _OVERFLOWING.fullmatch(model_type) is not None
+
+
 def read_dtype(name: str | None, devices: list[torch.device], config: Any) -> torch.dtype:
     """By default float32 on the CPU, and on a GPU the 16-bit type in the model's `config`."""
-    overflows = _OVERFLOWING.fullmatch(config.model_type)
+    overflows = overflows_float16(config.model_type)
     if (name := (name or "auto").strip().lower()) in _DTYPES:
         if name == "float16" and overflows:
             _log.warning(f"{config.model_type} may overflow float16: use bfloat16 or float32")

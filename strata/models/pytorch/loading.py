@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import Any, NamedTuple, Protocol, cast
 
 import torch
 from torch import nn
@@ -32,12 +32,47 @@ _UNBOUNDED_CONTEXT = 2**20  # for a model that names no limit of its own
 _Costs = Callable[[KvLayout], list[Cost]]
 
 
+class Checkpoint(Protocol):
+    """Where the fast path gets its weights."""
+
+    @property
+    def config(self) -> Any: ...
+
+    def measure(self, outline: Any) -> None:
+        """Gives a meta outline's weights the sizes that they will have."""
+
+    def read(self, dtype: torch.dtype, devices: dict[str, str]) -> Any:
+        """The model. `devices` maps the names of modules to where their weights go."""
+
+    def read_mtp(self, outline: Any) -> nn.ModuleDict | None:
+        """In host memory."""
+
+
+class _Pretrained(NamedTuple):
+    """What transformers' own loader reads."""
+
+    config: Any
+    options: Config
+
+    def measure(self, outline: Any) -> None:
+        """They have them already."""
+
+    def read(self, dtype: torch.dtype, devices: dict[str, str]) -> Any:
+        with checkpoint.for_stages():
+            return checkpoint.read_weights(self.config, self.options, dtype, devices)
+
+    def read_mtp(self, outline: Any) -> nn.ModuleDict | None:
+        return mtp_weights.read(outline, self.options)
+
+
 def load_model(options: Config) -> Model:
     shares = read_shares(options)
     config = checkpoint.read_config(options)
     dtype = read_dtype(options.dtype, [share.device for share in shares], config)
     try:
-        return _load_fast(config, dtype, shares, options)
+        if getattr(config, "quantization_config", None):
+            raise NotFast("it is quantised")
+        return load_fast(_Pretrained(config, options), dtype, shares, options)
     except NotFast as refusal:
         reason = str(refusal)
     if options.kv_dtype != "auto":
@@ -54,18 +89,24 @@ def load_model(options: Config) -> Model:
     return Fallback(model, placement, options.slots)
 
 
-def _load_fast(config: Any, dtype: torch.dtype, shares: list[Share], options: Config) -> Model:
-    if getattr(config, "quantization_config", None):
-        raise NotFast("it is quantised")
+def load_fast(
+    source: Checkpoint, dtype: torch.dtype, shares: list[Share], options: Config, least: int = 0
+) -> Model:
+    """Raises `NotFast`. With room for a context of less than `least`, a model does not fit."""
+    config = source.config
     outline = checkpoint.outline(config, options, dtype)
     unused = towers(outline)
     with checkpoint.reporting(progress=False):
         survey = Survey(text_only(outline))
+    source.measure(outline)
     versions = state_versions(options.slots, len(shares))
     costs = partial(_surveyed_costs, outline, survey, options.slots, versions)
     placement = _place(outline, shares, options, costs)
+    held = placement.growth.context if placement.growth else placement.context
+    if held < min(least, placement.layout.longest) and not options.kv_cache_mib:
+        raise OutOfMemoryError(f"the model leaves room for a context of only {held} tokens")
     try:  # only now, since it may download weights
-        if mtp := mtp_weights.read(outline, options) if options.uses_mtp else None:
+        if mtp := source.read_mtp(outline) if options.uses_mtp else None:
             with_mtp = partial(_with_mtp, costs, survey, outline.dtype)
             placement = _place(outline, shares, options, with_mtp, weight_bytes(mtp))
     except mtp_weights.UnfitHead as reason:
@@ -75,9 +116,7 @@ def _load_fast(config: Any, dtype: torch.dtype, shares: list[Share], options: Co
         mtp = None
         warn_of_no_mtp("it does not fit beside the model: lower --context or --slots")
     fusions = parity.verified_fusions(config, [len(layers) for _, layers in placement.stages])
-    with checkpoint.for_stages():
-        devices = _device_map(outline, placement, on_host=unused)
-        model = checkpoint.read_weights(config, options, dtype, devices)
+    model = source.read(dtype, _device_map(outline, placement, on_host=unused))
     return assemble(model, Plan(survey, fusions), placement, options, mtp)
 
 

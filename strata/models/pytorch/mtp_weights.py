@@ -59,12 +59,9 @@ def modules_of(tensors: Mapping[str, Tensor], model: Any) -> nn.ModuleDict | Non
             renamed[prefixes[prefix] + name.removeprefix(prefix)] = tensor
     if all(name.startswith(_LAYER) for name in renamed):
         return None  # at most a layer that the config has cut off
-    config = _of_one_layer(model.config.get_text_config())
+    config = of_one_layer(model.config.get_text_config())
     decoder, unfit = _loaded(type(model), config, renamed, model.dtype)
-    width, norm = config.hidden_size, type(decoder.norm)
-    with torch.device("meta"):
-        modules = nn.ModuleDict({n: norm(width, config.rms_norm_eps) for n in ("enorm", "hnorm")})
-        modules["eh_proj"] = nn.Linear(2 * width, width, bias=False)
+    modules = inputs_of(decoder)
     shapes = {name: weight.shape for name, weight in modules.state_dict().items()}
     unfit |= {n for n, shape in shapes.items() if n not in renamed or renamed[n].shape != shape}
     if unfit:
@@ -75,6 +72,18 @@ def modules_of(tensors: Mapping[str, Tensor], model: Any) -> nn.ModuleDict | Non
             f"gives, such as {stored}{name.removeprefix(ours)}"
         )
     modules.load_state_dict({name: renamed[name].to(model.dtype) for name in shapes}, assign=True)
+    return with_layer(modules, decoder)
+
+
+def inputs_of(decoder: Any) -> nn.ModuleDict:
+    """The modules that come before a head's layer, with no weights."""
+    width, norm = decoder.config.hidden_size, type(decoder.norm)
+    with torch.device("meta"):
+        modules = {name: norm(width, decoder.config.rms_norm_eps) for name in ("enorm", "hnorm")}
+        return nn.ModuleDict(modules | {"eh_proj": nn.Linear(2 * width, width, bias=False)})
+
+
+def with_layer(modules: nn.ModuleDict, decoder: Any) -> nn.ModuleDict:
     modules.update({"layer": decoder.layers[0], "norm": decoder.norm, "rotary": decoder.rotary_emb})
     return modules.requires_grad_(False)
 
@@ -86,7 +95,7 @@ def _prefixes(model: Any) -> dict[str, str]:
     return {stored.format(config.num_hidden_layers): ours for stored, ours in known.items()}
 
 
-def _of_one_layer(config: Any) -> Any:
+def of_one_layer(config: Any) -> Any:
     """With full attention, the last layer's MLP or MoE, and next to no vocabulary."""
     config = copy.deepcopy(config)
     if getattr(config, "layer_types", None):

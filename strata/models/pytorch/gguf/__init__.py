@@ -1,0 +1,1 @@
+"""A GGUF file as a transformers model whose weights stay packed."""
