@@ -4,7 +4,8 @@ python -m benchmarks.neighbours
 
 The model is one seeded layer with a sliding window, under a real tokenizer of 100k tokens, so a
 pass takes milliseconds and hides no stall. The server is killed if its processes together pass the
-memory cap.
+memory cap. The inputs are sent in two rounds: what the first keeps may be a one-time cost, and what
+the second adds is growth. It exits with 1 if an answer is not the right one or a bound is missed.
 """
 
 import json
@@ -18,17 +19,39 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from http.client import HTTPConnection
 from itertools import pairwise
+from typing import NamedTuple
 
 import psutil
 
+from strata.engine.grammars.masks import IDLE_SECONDS
 from tests.support import hostile
 from tests.support.hostile import held_to
 from tests.support.served import Served, user
 
 TOKENIZER = "ibm-granite/granite-4.0-350m"
-CAP_MIB, RETURN_MIB = 1024, 100  # allocators and first uses keep some
-QUIET_SECONDS, SETTLE_SECONDS = 3, 12
+CAP_MIB, CACHE_MIB = 1024, 16
+# That cache's budget, oneDNN's kernel for each count of rows, and first uses of code and buffers.
+KEPT_MIB = CACHE_MIB + 32 + 16
+GROWTH_MIB = 8
+QUIET_SECONDS = 7  # longer than the server takes to trim its heap
 CHAT = "/v1/chat/completions"
+
+
+class Case(NamedTuple):
+    name: str
+    answer: int | str
+    bodies: list[dict]
+    """They are sent one after another."""
+    path: str = CHAT
+    patience: float = 300
+
+
+class Row(NamedTuple):
+    case: Case
+    answers: set[int | str]
+    start: float
+    end: float
+    peak: int
 
 
 def write_model(path):
@@ -47,32 +70,37 @@ def chat(**fields):
     return {"messages": user("Hi"), "max_tokens": 4} | fields
 
 
-def cases():
-    """Each is a name, bodies that are sent one after another, and the keywords of `send`."""
-    huge = {"messages": hostile.huge_call(), "max_tokens": 4}
-    bias = dict.fromkeys(map(str, range(49_000)), 1)
+def cases(round_):
+    """Each round's differ a little, so that no cache spares the server their work."""
+
+    def held(schema, **fields):
+        return [chat(**fields, **held_to(schema))]
+
+    huge = [{"messages": hostile.huge_call(9_000_000 + 12 * round_), "max_tokens": 4}]
+    tools = chat(tools=hostile.strict_tools(500 + round_), tool_choice="required")
+    bias = dict.fromkeys(map(str, range(49_000)), 1 + round_)
     scored = {"n": 8, "max_tokens": 1000, "ignore_eos": True, "logprobs": True, "top_logprobs": 20}
-    endless = [chat(**held_to(hostile.case_folded(3700 + index))) for index in range(6)]
+    endless = [chat(**held_to(hostile.case_folded(3700 + 6 * round_ + i))) for i in range(6)]
+    stops = [f"{round_ + i}~" * 300 for i in range(64)]
     return [
-        # Its forced text makes the engine take its one copy of the tokenizer.
-        ("The first grammar", [chat(**held_to({"const": "a first answer"}))], {}),
-        ("Case-folded pattern, n=31", [chat(n=31, **held_to(hostile.case_folded()))], {}),
-        ("Enum of 60,000 words", [chat(**held_to(hostile.words()))], {}),
-        ("500 strict tools", [chat(tools=hostile.strict_tools(), tool_choice="required")], {}),
-        ("60,000 times a?", [chat(**held_to(hostile.optional_letters()))], {}),
-        ("30 KB pattern, 6 hang-ups", endless, {"patience": 0.5}),
-        ("30 KB pattern, to its cap", endless[:1], {}),
-        ("9 MB in a past call", [huge], {"path": "/v1/messages"}),
-        ("9 MB to count_tokens", [huge], {"path": "/v1/messages/count_tokens"}),
-        ("15 MB of empty lists", [chat(unknown=[[]] * 4_000_000)], {}),
-        ("2 MB model name, n=128", [chat(model="m" * 2_000_000, n=128, stream=True)], {}),
-        ("8,000 tokens, top_logprobs=20", [chat(**scored)], {}),
-        ("49,000 biases, 12 times", [chat(logit_bias=bias) for _ in range(12)], {}),
-        ("n=128, 64 long stops", [chat(n=128, stop=[f"{i}~" * 300 for i in range(64)])], {}),
+        Case("The first grammar", 200, held({"const": f"a first answer {round_}"})),
+        Case("Case-folded pattern, n=31", 200, held(hostile.case_folded(100 + round_), n=31)),
+        Case("Enum of 60,000 words", 200, held(hostile.words(60_000 + round_))),
+        Case("500 strict tools", 200, [tools]),
+        Case("60,000 times a?", 400, held(hostile.optional_letters(60_000 + round_))),
+        Case("30 KB pattern, 6 hang-ups", "left", endless, patience=0.5),
+        Case("30 KB pattern, to its cap", 400, endless[:1]),
+        Case("9 MB in a past call", 400, huge, "/v1/messages"),
+        Case("9 MB to count_tokens", 200, huge, "/v1/messages/count_tokens"),
+        Case("15 MB of empty lists", 400, [chat(unknown=[[]] * 4_000_000)]),
+        Case("2 MB model name, n=128", 400, [chat(model="m" * 2_000_000, n=128, stream=True)]),
+        Case("8,000 tokens, top_logprobs=20", 200, [chat(**scored)]),
+        Case("49,000 biases, 12 times", 200, [chat(logit_bias=bias) for _ in range(12)]),
+        Case("n=128, 64 long stops", 200, [chat(n=128, stop=stops)]),
     ]
 
 
-def send(port, body, path=CHAT, patience=120):
+def send(port, body, path=CHAT, patience=300):
     with closing(HTTPConnection("127.0.0.1", port, timeout=patience)) as client:
         client.request("POST", path, json.dumps(body).encode())
         try:
@@ -101,16 +129,17 @@ class Memory:
 
     def __init__(self, server):
         self._process = psutil.Process(server.process.pid)
+        self.readings = {"Before any grammar": self.each()}
         self.baseline = self.peak = self.now()
         threading.Thread(target=self._watch, daemon=True).start()
 
     def each(self):
-        """The server, its engine, and then any grammar workers."""
+        """The server, its engine, and all grammar workers together."""
         sizes = []
         for process in (self._process, *self._process.children(recursive=True)):
             with suppress(psutil.Error):
                 sizes.append(process.memory_info().rss >> 20)
-        return sizes
+        return [*sizes[:2], sum(sizes[2:])]
 
     def now(self):
         return sum(self.each())
@@ -124,48 +153,74 @@ class Memory:
             self._process.kill()
 
 
-def run(server):
-    """Rows of a name, answers, start, end and peak memory; and the MiB that were kept."""
-    port, rows, planned = server.http.base_url.port, [], cases()
-    quiet = [("Nothing (control)", [], {})]
-    memory = Memory(server)
-    for name, bodies, options in quiet + planned + quiet:
+def run(port, memory):
+    def row(case, pause=0.2):
         memory.peak, start = memory.now(), time.time()
-        answers = {send(port, body, **options) for body in bodies}
-        time.sleep(0.2 if bodies else SETTLE_SECONDS if rows else QUIET_SECONDS)
-        print(f"{name}: {time.time() - start:.1f} s", file=sys.stderr)
-        rows.append((name, answers, start, time.time(), memory.peak - memory.baseline))
-        if len(rows) == 2:
-            warm = memory.each()
-    print(f"MiB by process, after the first grammar: {warm}; at the end: {memory.each()}")
-    return rows, sum(memory.each()[:2]) - sum(warm[:2])
+        answers = {send(port, body, case.path, case.patience) for body in case.bodies}
+        time.sleep(pause)
+        print(f"{case.name}: {time.time() - start:.1f} s", file=sys.stderr)
+        return Row(case, answers, start, time.time(), memory.peak - memory.baseline)
+
+    nothing = Case("Nothing (control)", "", [])
+    rows = [row(nothing, QUIET_SECONDS)]
+    for round_ in range(2):
+        rows += map(row, cases(round_))
+        rows.append(row(nothing, IDLE_SECONDS + QUIET_SECONDS))
+        memory.readings[f"After round {round_ + 1}"] = memory.each()
+    return rows
+
+
+def report_gaps(rows, gaps):
+    """Prints their table, and yields what was missed."""
+    usual = statistics.median(b - a for a, b in gaps)
+    allowed = max(5 * usual, 0.25)
+    print("| Beside the stream | Answer | Seconds | Longest gap, ms | Peak MiB |")
+    print("|---|---|--:|--:|--:|")
+    for case, answers, start, end, peak in rows:
+        longest = max((b - a for a, b in gaps if b > start and a < end), default=end - start)
+        answer = ", ".join(map(str, answers))
+        print(f"| {case.name} | {answer} | {end - start:.1f} | {1000 * longest:.0f} | {peak:+} |")
+        if answers - {case.answer}:
+            yield f"{case.name}: the answer is {answer}, not {case.answer}"
+        if longest > allowed:
+            yield f"{case.name}: a gap of {1000 * longest:.0f} ms"
+    print(f"\nThe usual gap is {1000 * usual:.1f} ms, and {1000 * allowed:.0f} are allowed.\n")
+
+
+def report_memory(readings):
+    """Prints their table, and yields what was missed."""
+    print("| Resident MiB | Server | Engine | Grammar workers | All |")
+    print("|---|--:|--:|--:|--:|")
+    for name, sizes in readings.items():
+        print("|", " | ".join(map(str, [name, *sizes, sum(sizes)])), "|")
+    baseline, first, second = map(sum, readings.values())
+    print()
+    for what, size, allowed in (
+        ("kept above the baseline", max(first, second) - baseline, KEPT_MIB),
+        ("added by the second round", second - first, GROWTH_MIB),
+    ):
+        print(f"{size:+} MiB were {what}, and {allowed} are allowed.")
+        if size > allowed:
+            yield f"{size} MiB were {what}"
 
 
 def main():
     spawn = multiprocessing.get_context("spawn")
-    flags = ("--slots=4", "--spec=1", "--repeat-stop-tokens=0", "--conversation-cache-mib=16")
+    flags = ("--slots=4", "--spec=1", "--repeat-stop-tokens=0", "--device=cpu", "--context=65536")
     with tempfile.TemporaryDirectory() as model, spawn.Manager() as manager, spawn.Pool(1) as pool:
         pool.apply(write_model, [model])
-        with Served(*flags, "--device=cpu", "--context=65536", model=model) as server:
+        with Served(*flags, f"--conversation-cache-mib={CACHE_MIB}", model=model) as server:
             port, stop = server.http.base_url.port, manager.Event()
             with ThreadPoolExecutor() as threads:
                 list(threads.map(lambda _: send(port, chat(max_tokens=20)), range(4)))
+            time.sleep(QUIET_SECONDS)  # or what loading has freed would count as baseline
+            memory = Memory(server)
             stream = pool.apply_async(steady, [port, stop])
-            rows, left = run(server)
+            rows = run(port, memory)
             stop.set()
             gaps = [(a, b) for times in stream.get() for a, b in pairwise(times)]
-    usual = statistics.median(b - a for a, b in gaps)
-    allowed, passed = max(5 * usual, 0.25), left <= RETURN_MIB
-    print("| Beside the stream | Answer | Seconds | Longest gap, ms | Peak MiB |")
-    print("|---|---|--:|--:|--:|")
-    for name, answers, start, end, peak in rows:
-        longest = max(b - a for a, b in gaps if b > start and a < end)
-        passed &= longest <= allowed
-        answer = ", ".join(map(str, answers))
-        print(f"| {name} | {answer} | {end - start:.1f} | {1000 * longest:.0f} | {peak:+} |")
-    print(f"\nThe usual gap is {1000 * usual:.1f} ms, and {1000 * allowed:.0f} are allowed.")
-    print(f"{left:+} MiB were not returned, and {RETURN_MIB} are allowed.")
-    sys.exit(0 if passed else "missed")
+    missed = [*report_gaps(rows, gaps), *report_memory(memory.readings)]
+    sys.exit("\n".join(f"Missed: {each}" for each in missed) or 0)
 
 
 if __name__ == "__main__":

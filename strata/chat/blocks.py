@@ -5,6 +5,7 @@ A reply is a row of blocks. Each is `Opened`, gets `Delta`s and is `Closed`; the
 
 import re
 import secrets
+import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias
@@ -26,6 +27,23 @@ FAULTS: dict[Cause | None, str] = {
 
 _MAX_REPAIRS = 32
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_ALTERNATIVE = struct.Struct("=id")
+
+
+class Score:
+    """A token's log-probabilities, packed. As objects they take six times the room, and Python
+    cannot give that back while any newer object lies among them.
+    """
+
+    __slots__ = ("_top", "id", "logprob")
+
+    def __init__(self, token: Token) -> None:
+        self.id, self.logprob = token.id, token.logprob
+        self._top = b"".join(_ALTERNATIVE.pack(*each) for each in token.top)
+
+    @property
+    def top(self) -> list[tuple[int, float]]:
+        return list(_ALTERNATIVE.iter_unpack(self._top))
 
 
 @dataclass
@@ -77,7 +95,7 @@ class ReplyReader:
     def __init__(self, order: Order, tokenizer: Tokenizer, *, tells_faults: bool = False) -> None:
         self.blocks: list[Block] = []
         self.open: Block | None = None
-        self.scores: list[Token] = []
+        self.scores: list[Score] = []
         self.tokens = self.reasoning_tokens = self.calls = self.loops_broken = 0
         self.cause: Cause | None = None
         """Set as soon as it is known: later tokens are not part of the reply."""
@@ -151,7 +169,7 @@ class ReplyReader:
             return
         self.tokens += 1
         if token.logprob is not None and token.id not in self.tokenizer.stop_tokens:
-            self.scores.append(token)
+            self.scores.append(Score(token))
         yield from self._place(self._order.parser.push(token.id))
         if self.open and self.open.kind == "reasoning":
             self.reasoning_tokens += 1

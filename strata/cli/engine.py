@@ -7,6 +7,9 @@ from strata.config import Config
 @engine_flags()
 def command(options: Config) -> None:
     """Run one engine on standard input and output."""
+    from strata.engine.children import use_one_heap
+
+    use_one_heap()
     from strata.engine.load import load_engine
     from strata.engine.stdio import serve_stdio
 

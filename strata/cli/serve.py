@@ -13,6 +13,9 @@ if TYPE_CHECKING:
 @server_flags()
 def command(options: Config, server: ServerConfig) -> None:
     """Serve a model over OpenAI's and Anthropic's APIs."""
+    from strata.engine.children import use_one_heap
+
+    use_one_heap()
     import asyncio
 
     from strata.chat.prompter import Prompter

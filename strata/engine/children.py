@@ -25,6 +25,15 @@ else:
     DETACHED: dict[str, Any] = {"start_new_session": True}
 
 _TRIM_SECONDS = 5.0
+_M_ARENA_MAX = -8  # from malloc.h
+
+
+def use_one_heap() -> None:
+    """Call it before any thread starts. glibc would give each thread an arena of its own, and
+    trimming passes over the free end of those, which is up to 64 MiB apiece.
+    """
+    if _has_glibc() and "MALLOC_ARENA_MAX" not in os.environ:
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def tune_for_serving() -> None:
@@ -34,12 +43,16 @@ def tune_for_serving() -> None:
     # A large request brings on a full collection, which need not visit PyTorch's objects.
     gc.collect()
     gc.freeze()
-    if platform.libc_ver()[0] == "glibc":
+    if _has_glibc():
         threading.Thread(target=_trim_heap, daemon=True).start()
 
 
+def _has_glibc() -> bool:
+    return platform.libc_ver()[0] == "glibc"
+
+
 def _trim_heap() -> None:
-    """glibc keeps what a large request has freed, in each thread's arena, until it is asked."""
+    """glibc keeps what a large request has freed until it is asked."""
     trim = ctypes.CDLL(None).malloc_trim
     while True:
         time.sleep(_TRIM_SECONDS)

@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 
 from strata.chat.ask import Ask, Chat, Json
-from strata.chat.blocks import Event, ReplyReader
+from strata.chat.blocks import Event, ReplyReader, Score
 from strata.chat.prompter import Order
 from strata.cluster.pool import Ticket
-from strata.core.request import Token
 from strata.text import Tokenizer
 
 __all__ = ["Choice", "Event"]
@@ -37,7 +36,7 @@ class Choice(ReplyReader):
         }
         return report | {"repairs": repairs} if (repairs := self.repairs) else report
 
-    def new_scores(self) -> Sequence[Token]:
+    def new_scores(self) -> Sequence[Score]:
         """Those that came since the last call."""
         start, self._scores_sent = self._scores_sent, len(self.scores)
         return self.scores[start:]

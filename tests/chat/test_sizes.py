@@ -2,11 +2,14 @@
 
 import asyncio
 import json
+import math
+import sys
 from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
 
+from strata.chat.blocks import ReplyReader
 from strata.chat.prompter import Prompter
 from strata.config import ChatConfig
 from strata.core.request import Done, Token
@@ -130,3 +133,14 @@ def test_long_logprobs_are_written_in_slices_with_other_work_between(body, write
     text = b"".join(bodies).decode()
     for each in [line[6:] for line in text.splitlines() if line[6:7] == "{"] if stream else [text]:
         assert "error" not in json.loads(each) or json.loads(each)["error"] is None
+
+
+def test_a_reply_keeps_its_logprobs_exactly_in_a_few_objects_a_token():
+    tokenizer, ask = scripted_tokenizer(), ChatBody(messages=user("Hi"), top_logprobs=20).ask()
+    [order] = Prompter(tokenizer, ChatConfig()).orders(ask, 4096)
+    reader, before = ReplyReader(order, tokenizer, tells_faults=False), sys.getallocatedblocks()
+    for index in range(1000):
+        top = [(200_000 + other, -other / (index + 3)) for other in range(19)] + [(7, -math.inf)]
+        list(reader.take(Token(110, -1.0, top)))
+    assert sys.getallocatedblocks() - before < 5 * 1000  # as tuples, 60 a token
+    assert len(reader.scores) == 1000 and reader.scores[-1].top == top

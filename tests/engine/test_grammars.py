@@ -133,6 +133,21 @@ def test_many_grammars_share_few_workers_and_the_cache_keeps_to_its_budget(run, 
     wait_for(lambda: all(map(is_gone, processes)))
 
 
+def test_the_last_worker_outlasts_the_spare_ones_and_then_ends_too(run, monkeypatch):
+    for count in (3, 4):
+        run.submit([20], grammar=letters(count))
+    run.finish()
+    processes = workers(run)
+    assert len(processes) == 2
+    monkeypatch.setattr(masks, "SPARE_SECONDS", 0)
+    wait_for(lambda: any(map(is_gone, processes)), 5)
+    assert len(workers(run)) == 1
+    monkeypatch.setattr(masks, "IDLE_SECONDS", 0)
+    wait_for(lambda: all(map(is_gone, processes)), 5)
+    monkeypatch.undo()
+    assert run.run([20], grammar=letters(3)).tokens[3:] == [EOS]
+
+
 def test_a_worker_that_outgrows_the_memory_with_other_grammars_costs_no_reply(run, monkeypatch):
     run.run([20], grammar=letters(3))
     reply = run.submit([20], 300, grammar=letters(200), sampling=SEEDED)

@@ -1,6 +1,7 @@
 """One client against the others: what it sends must not stall, starve or end their replies."""
 
 import json
+import platform
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -192,6 +193,23 @@ def test_a_suspended_server_keeps_its_engine(served):
         each.resume()
     assert "".join(chunk.choices[0].delta.content or "" for chunk in stream) == "ab" * 50
     assert served.engines() == engines
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators are not tuned")
+def test_what_large_requests_have_freed_goes_back_to_the_system():
+    with Served() as server:
+        assert text(server.post("Hi")) == "ok"
+        processes = [psutil.Process(server.process.pid), *server.engines()]
+        before = [each.memory_info().rss for each in processes]
+        for _ in range(2):  # glibc maps the first large blocks apart, and learns not to
+            assert text(server.post("Hi", unknown="x" * 12_000_000)) == "ok"
+            # Escaped in the engine's protocol, so that its reading thread takes tens of MiB.
+            assert text(server.post("Hi", **held_to(words())))
+
+        def kept():
+            return [each.memory_info().rss - at for each, at in zip(processes, before, strict=True)]
+
+        wait_for(lambda: max(kept()) < 16 * 2**20, 15)  # with an arena a thread, 35 and more
 
 
 def test_a_second_signal_ends_the_server_whatever_is_compiling():

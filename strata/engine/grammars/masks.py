@@ -35,12 +35,13 @@ MEMORY_BYTES = 512 * 2**20
 """What all workers together may grow by."""
 CACHE_BYTES = 64 * 2**20
 """How much of that may stay in workers that serve no reply."""
+SPARE_SECONDS, IDLE_SECONDS = 10.0, 60.0
+"""An idle worker ends after the first of these, or after the second if it was the last one used."""
 
 _QUICK_SECONDS = 0.1
 _COMPILING_AT_ONCE = 3
 _OWN_FAULT = 0.75  # a worker with less of the memory might have finished alone
 _GRAMMARS_A_WORKER, _VERDICTS = 64, 1024
-_SPARE_SECONDS = 10.0  # then idle workers end, all but the one that was used last
 _WATCH_SECONDS, _IDLE_WATCH_SECONDS = 0.02, 1.0
 
 _T = TypeVar("_T")
@@ -392,7 +393,7 @@ class Grammars:
         idle.sort(key=lambda worker: -worker.idle_since)
         kept = cached = 0
         for worker in idle:
-            stale = kept and time.monotonic() - worker.idle_since > _SPARE_SECONDS
+            stale = time.monotonic() - worker.idle_since > (SPARE_SECONDS if kept else IDLE_SECONDS)
             if stale or cached + worker.grown_bytes > CACHE_BYTES:
                 self._end(worker)
             else:

@@ -8,8 +8,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import AliasChoices, AliasPath, BaseModel, Field
 
 from strata.chat.ask import Ask, Chat, Json
-from strata.chat.blocks import Block, Closed, Delta, Event, Finished, Opened
-from strata.core.request import Token
+from strata.chat.blocks import Block, Closed, Delta, Event, Finished, Opened, Score
 from strata.server.apis.body import ConversationBody, Count, Many, Name, TopLogprobs, refuse
 from strata.server.apis.choices import ChoicesBody, ChoicesWriter, score_entries
 from strata.server.apis.content import Content, past_call, text_of
@@ -153,5 +152,5 @@ class ChatWriter(ChoicesWriter[ChatBody]):
             kind, said = "custom", {"input": custom_input(block.text)}
         return {"id": f"call_{block.id}", "type": kind, kind: {"name": block.name} | said}
 
-    def _logprobs(self, choice: Choice, scores: Sequence[Token]) -> Json:
+    def _logprobs(self, choice: Choice, scores: Sequence[Score]) -> Json:
         return {"content": score_entries(choice, scores), "refusal": None}

@@ -7,8 +7,8 @@ from typing import Any, ClassVar, Literal, TypeVar
 from pydantic import BaseModel, Field
 
 from strata.chat.ask import Ask, Chat, Json, Raw
+from strata.chat.blocks import Score
 from strata.chat.shapes import Schema
-from strata.core.request import Token
 from strata.errors import InputError
 from strata.server.apis.body import Body, Choices, Count, Stop, Stops
 from strata.server.apis.writer import Frames, Writer, openai_error
@@ -75,7 +75,7 @@ class ChoicesWriter(Writer[_BodyT]):
     def _said(self, choice: Choice) -> Json: ...
 
     @abstractmethod
-    def _logprobs(self, choice: Choice, scores: Sequence[Token]) -> Json: ...
+    def _logprobs(self, choice: Choice, scores: Sequence[Score]) -> Json: ...
 
     def whole(self) -> Json:
         choices = self.generation.choices
@@ -128,7 +128,7 @@ class ChoicesWriter(Writer[_BodyT]):
         }
 
 
-def score_entries(choice: Choice, scores: Sequence[Token]) -> Iterator[Json] | list[Json]:
+def score_entries(choice: Choice, scores: Sequence[Score]) -> Iterator[Json] | list[Json]:
     entries = (
         scored(choice, each.id, each.logprob)
         | {"top_logprobs": [scored(choice, *other) for other in each.top]}

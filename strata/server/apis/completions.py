@@ -7,8 +7,7 @@ from typing import Annotated, ClassVar
 from pydantic import Field, StrictInt
 
 from strata.chat.ask import Ask, Json, Raw
-from strata.chat.blocks import Delta, Event, Finished
-from strata.core.request import Token
+from strata.chat.blocks import Delta, Event, Finished, Score
 from strata.server.apis.body import Count, Many, TopLogprobs, refuse
 from strata.server.apis.choices import ChoicesBody, ChoicesWriter, scored
 from strata.server.apis.writer import Frames
@@ -65,13 +64,13 @@ class CompletionsWriter(ChoicesWriter[CompletionsBody]):
     def _said(self, choice: Choice) -> Json:
         return {"text": choice.text("text")}
 
-    def _logprobs(self, choice: Choice, scores: Sequence[Token]) -> Json:
-        def offset(score: Token) -> int:
+    def _logprobs(self, choice: Choice, scores: Sequence[Score]) -> Json:
+        def offset(score: Score) -> int:
             start, spelling = self._offsets[choice], choice.tokenizer.token_bytes(score.id)
             self._offsets[choice] += sum(byte >> 6 != 0b10 for byte in spelling)  # characters
             return start
 
-        def likeliest(score: Token) -> Json:
+        def likeliest(score: Score) -> Json:
             entries = [scored(choice, *each) for each in [*score.top, (score.id, score.logprob)]]
             return {entry["token"]: entry["logprob"] for entry in entries}
 
