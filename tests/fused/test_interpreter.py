@@ -74,7 +74,7 @@ def interpreted(target, split=16):
         patch.setattr(InterpreterBuilder, "create_splat", splat_keeping_truth)
         patch.setattr(platform, "target", lambda device: target)
         # So that short texts cross splits, and longer splits too.
-        for name, value in ("_SHORTEST_SPLIT", split), ("_DOUBLING", 1), ("_FOLDS_AT_ONCE", 2):
+        for name, value in ("_SHORTEST_SPLIT", split), ("_DOUBLING", 1):
             patch.setattr(f"strata.models.pytorch.ops.fused.attention.{name}", constexpr(value))
         yield launched
 

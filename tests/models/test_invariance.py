@@ -36,13 +36,13 @@ CASES = {
     "shared keys": ("gemma4", {}, {}),
     "8 bits": ("qwen3", WIDE, {"kv_dtype": "int8"}),
     "float16": ("qwen3", WIDE, {"dtype": "float16"}),
-    "long": ("qwen3", LONG, {"context": 18_000}),
+    "long": ("qwen3", LONG, {"context": 17_920}),
 }
 
 
 def load(case, **others):
     kind, changes, options = CASES[case]
-    usual = {"model": seeded.folder(kind, **changes), "dtype": "bfloat16", "context": 1200}
+    usual = {"model": seeded.folder(kind, **changes), "dtype": "bfloat16", "context": 1216}
     return load_model(Config(**usual | options | others, slots=SLOTS, spare_slots=0))
 
 

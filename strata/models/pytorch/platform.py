@@ -42,6 +42,7 @@ class Target(NamedTuple):
     backend: str  # cuda, hip or xpu
     arch: int | str  # such as 86 or "gfx1100"
     shared_bytes: int  # for one program: shared memory, LDS or SLM
+    processors: int = 128  # multiprocessors, compute units or Xe cores
 
 
 @cache
@@ -53,7 +54,7 @@ def target(device: torch.device) -> Target:
         found = driver.active.get_current_target()
         limits = driver.active.utils.get_device_properties(driver.active.get_current_device())
     arch = "xe" if found.backend == "xpu" else found.arch  # Intel's is a table of features
-    return Target(found.backend, arch, limits["max_shared_mem"])
+    return Target(found.backend, arch, limits["max_shared_mem"], limits["multiprocessor_count"])
 
 
 def describe(device: torch.device) -> str:

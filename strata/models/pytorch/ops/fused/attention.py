@@ -3,7 +3,8 @@
 The keys are cut into *splits* at fixed positions. Each split is summed from nothing, in blocks that
 never cross a page, and the splits are folded together in order. A window gives them to many
 programs and folds them in a second kernel. A long chunk has programs enough, and each folds its
-own. Lengths and block tables are read on the device, so one graph serves every length.
+own. Weights are relative to a whole power of two, so rescaling is exact and either way of folding
+is the same sum. Lengths and block tables are read on the device, so one graph serves every length.
 """
 
 # mypy: allow-untyped-decorators
@@ -24,18 +25,18 @@ from strata.models.pytorch.ops.fused.matmul import dot_options
 from strata.models.pytorch.state.attention import Attention, Rotation
 from strata.models.pytorch.state.kv import LARGEST_CODE
 
-# The first 32 splits have 256 keys each. From there on, 16 splits double the length of the text.
-_SHORTEST_SPLIT, _DOUBLING = tl.constexpr(256), tl.constexpr(16)
+# The first 64 splits have 256 keys each. From there on, 32 splits double the length of the text.
+_SHORTEST_SPLIT, _DOUBLING = tl.constexpr(256), tl.constexpr(32)
 _EVEN_WINDOW = 8192  # a sliding window up to this keeps the shortest splits at any position
-_WINDOW_PROGRAMS, _CHUNK_PROGRAMS = 512, 128  # enough to fill a card
-_MOST_MERGED = 256  # tokens of a chunk whose splits may go through memory
+_WINDOW_PROGRAMS, _CHUNK_PROGRAMS = 512, 256  # enough to fill a card
+_MOST_MERGED_BYTES = 256 * 2**20  # of a chunk's splits, if they go through memory
 _WINDOW_ROWS, _CHUNK_ROWS = 16, 64  # of a tile of queries; 16 is the least that `tl.dot` takes
 _KEY_BLOCK_BYTES = 16 * 1024
 _ROOMY_BYTES = 160 * 1024
 _WIDE = 256  # lanes; beyond them a tile holds few heads
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _NO_PEAK = tl.constexpr(-1e30)  # finite, so that peak - peak is never NaN
-_FOLDS_AT_ONCE = tl.constexpr(16)
+_MERGED_SPLITS, _MERGED_LANES = 32, 64
 
 
 class Tile(NamedTuple):
@@ -78,10 +79,13 @@ def _attend_segment(
     starts = tile_starts(batch, segment, tile.rows // group) if is_chunk else None
     tiles = tokens if starts is None else len(starts)
     is_even = bool(shape.window and shape.window <= _EVEN_WINDOW)
-    reach = layer.window + tile.rows if is_even else kv.store.tables.shape[1] * page_tokens
-    splits = _splits_within(reach, is_even)
+    reach = kv.store.tables.shape[1] * page_tokens
+    if is_chunk:
+        reach = max(span.after.length + len(span.feed.tokens) for span in batch.spans)
+    splits = _splits_within(min(reach, layer.window + tile.rows) if is_even else reach, is_even)
     parts = (_CHUNK_PROGRAMS if is_chunk else _WINDOW_PROGRAMS) // (tiles * groups)
-    merges = not is_chunk or (parts > 1 and tokens <= _MOST_MERGED)
+    fits = 4 * tokens * shape.heads * splits * size <= _MOST_MERGED_BYTES
+    merges = not is_chunk or (parts > 1 and fits)
     entries = (tokens, shape.heads, splits) if merges else (1, 1, 1)
     totals = mixed.new_empty(*entries, size, dtype=float32)
     masses = mixed.new_empty(*entries, 2, dtype=float32)  # a peak and a sum of weights
@@ -91,7 +95,6 @@ def _attend_segment(
         "window": layer.window,
         "is_even": is_even,
         "size": size,
-        "block": block,
         "code": 1 if kv.scales is None else LARGEST_CODE,
         **chaining(mixed),
         **dot_options(target),
@@ -108,6 +111,7 @@ def _attend_segment(
         groups=groups,
         group=group,
         key_size=shape.size,
+        block=block,
         rest_block=_lanes(shape.size - size) if shape.is_latent else 0,
         page_tokens=page_tokens,
         tile_rows=tile.rows,
@@ -117,8 +121,12 @@ def _attend_segment(
         **common,
     )
     if merges:
-        _merge[tokens, shape.heads](
-            totals, masses, layer.sinks, mixed, columns.position, columns.left, **common
+        lanes = min(block, _MERGED_LANES)
+        _merge[tokens, shape.heads, block // lanes](
+            *(totals, masses, layer.sinks, mixed, columns.position, columns.left),
+            split_block=_MERGED_SPLITS,
+            lane_block=lanes,
+            **common,
         )
 
 
@@ -139,17 +147,21 @@ def tile_for(
         itemsize = 4  # Triton has no tensor cores for Turing, and widens a product's operands
     # Radeon cards have few registers a thread, and spill what does not fit them.
     is_radeon = str(target.arch).startswith("gfx1")
-    # Larger tiles gain, but only a data centre's cards have room for them.
-    more = 2 if itemsize == 2 and target.shared_bytes > _ROOMY_BYTES else 1
+    # Wide heads gain by larger tiles, for which only a data centre's cards have room.
+    more = 2 if block > 128 and itemsize == 2 and target.shared_bytes > _ROOMY_BYTES else 1
     keys = min(max(more * _KEY_BLOCK_BYTES // (block * itemsize), 16), 16 if is_radeon else 64)
-    least = max(_WINDOW_ROWS, triton.next_power_of_2(group))
+    # These cards have other instructions for 64 rows, which add 8-bit operands in another order.
+    has_both = target.backend == "cuda" and 90 <= int(target.arch) < 120 and itemsize == 2
+    least = max(_CHUNK_ROWS if int8 and has_both else _WINDOW_ROWS, triton.next_power_of_2(group))
     fewer = (4 if int8 else 2) if is_radeon and block > 128 else 1
     fewer *= max(block // _WIDE, 1)
     most = max(more * _CHUNK_ROWS // fewer, least) if is_chunk else least
     depths = (3, 2, 1) if target.backend == "cuda" else (1,) if is_radeon else (2, 1)
     for rows, stages in product((most, max(most // 2, least), least), depths):
-        keys_and_values = max(2 * (stages - (more == 1)), 1) * keys * block
-        if (rows * (block + keys) + keys_and_values) * itemsize <= target.shared_bytes:
+        is_wide_dot = has_both and rows >= _CHUNK_ROWS  # they keep a buffer more
+        buffers = max(2 * (stages - (not is_wide_dot)), 1)
+        fits = (rows * (block + keys) + buffers * keys * block) * itemsize <= target.shared_bytes
+        if fits and not (is_wide_dot and stages > 2):  # two programs hide more than a third stage
             break
     crowded = _CHUNK_ROWS * _WIDE + 1 if target.backend == "cuda" else 4096
     return Tile(rows, keys, 8 if rows > _CHUNK_ROWS or rows * block >= crowded else 4, stages)
@@ -168,6 +180,13 @@ def _split_of(place: tl.tensor, is_even: tl.constexpr) -> tl.tensor:
 def _start_of(split: tl.tensor, is_even: tl.constexpr) -> tl.tensor:
     level = 0 if is_even else tl.maximum(split // _DOUBLING - 1, 0)
     return (split - level * _DOUBLING) * _SHORTEST_SPLIT << level
+
+
+@triton.jit
+def _sink(pointer: tl.tensor) -> tl.tuple:
+    """Its peak and its weight. It is folded in before the first split."""
+    score = tl.load(pointer).to(tl.float32) * _LOG2_E
+    return tl.ceil(score), tl.exp2(score - tl.ceil(score))
 
 
 @triton.jit
@@ -226,8 +245,8 @@ def _attend_part(  # noqa: C901 (most of its branches are decided at compile tim
     count = tl.minimum(tl.load(lefts + token), tile_rows // group)
     slot, position = tl.load(slots + token), tl.load(positions + token)
     oldest, end = tl.maximum(position + 1 - window, 0), position + count
-    first_split = _split_of(oldest, is_even) + tl.program_id(2)
-    last_split = tl.where(merges != 0, _split_of(end - 1, is_even), first_split)
+    first_split = _split_of(oldest, is_even)  # the last are the longest, so they are begun first
+    last_split = tl.where(merges != 0, _split_of(end - 1, is_even) - tl.program_id(2), first_split)
     is_inner = tl.load(ranks + token) % (tile_rows // group) != 0
     if (count == 0) | is_inner | (first_split > last_split):
         return  # padding, a token inside another program's tile, or no split is left
@@ -248,7 +267,8 @@ def _attend_part(  # noqa: C901 (most of its branches are decided at compile tim
     # `tl.sum` adds in an order that follows the tile. A product with ones does not.
     ones = tl.full((key_block, 16), 1, query.dtype)
 
-    for own_split in range(first_split, last_split + 1, tl.num_programs(2)):
+    for back in range(0, last_split + 1 - first_split, tl.num_programs(2)):
+        own_split = last_split - back
         start = tl.maximum(_start_of(own_split, is_even), oldest // key_block * key_block)
         split, boundary = own_split, _start_of(own_split + 1, is_even)
         stop = tl.where(merges != 0, tl.minimum(boundary, end), end)
@@ -257,8 +277,8 @@ def _attend_part(  # noqa: C901 (most of its branches are decided at compile tim
         total = tl.zeros((tile_rows, block), tl.float32)
         folded = peak, tl.zeros_like(peak), total
         if sinks is not None:
-            sink = tl.load(sinks + heads % (groups * group)).to(tl.float32) * _LOG2_E
-            folded = tl.where(merges != 0, peak, sink), folded[1] + (merges == 0), total
+            sink, weight = _sink(sinks + heads % (groups * group))
+            folded = tl.where(merges != 0, peak, sink), tl.where(merges != 0, 0.0, weight), total
         page = tl.load(table + start // page_tokens)
         for at in range(start, stop, key_block):
             line = key_plane + page * page_tokens + at % page_tokens
@@ -289,7 +309,7 @@ def _attend_part(  # noqa: C901 (most of its branches are decided at compile tim
             if (at + key_block > position) | (at < end - window):
                 age = (position + rows // group)[:, None] - places[None, :]
                 scores = tl.where((age >= 0) & (age < window), scores, -float("inf"))
-            higher = tl.maximum(peak, tl.max(scores, 1) * (scale * _LOG2_E))
+            higher = tl.maximum(peak, tl.ceil(tl.max(scores, 1) * (scale * _LOG2_E)))
             weights = tl.exp2(tl.fma(scores, scale * _LOG2_E, -higher[:, None]))
             fade, peak = tl.exp2(peak - higher)[:, None], higher
             mass = tl.dot(weights.to(query.dtype), ones, mass * fade, "ieee")
@@ -341,31 +361,39 @@ def _merge(
     is_even: tl.constexpr,
     code: tl.constexpr,
     size: tl.constexpr,
-    block: tl.constexpr,
+    split_block: tl.constexpr,
+    lane_block: tl.constexpr,
     chained: tl.constexpr,
 ) -> None:
-    """Folds the splits of one head of one token, and zeroes a graph's padding."""
+    """Folds the splits of some lanes of one head of one token, and zeroes a graph's padding.
+
+    A product of float32 adds in order. Its 16 rows, the least that it takes, are all alike.
+    """
     take_turn(chained, True)
     token, head = first + tl.program_id(0), tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
     real, position = tl.load(lefts + token) > 0, tl.load(positions + token)
-    one, lanes = tl.zeros((1,), tl.int32), tl.arange(0, block)[None, :]
-    peak, mass = tl.full((1,), _NO_PEAK, tl.float32), tl.zeros((1,), tl.float32)
+    lanes = tl.program_id(2) * lane_block + tl.arange(0, lane_block)
+    peak, mass = tl.full((), _NO_PEAK, tl.float32), tl.zeros((16, 16), tl.float32)
+    total = tl.zeros((16, lane_block), tl.float32)
     if sinks is not None:
-        peak, mass = tl.load(sinks + tl.program_id(1) + one).to(tl.float32) * _LOG2_E, mass + 1
-    folded = peak, mass, tl.zeros((1, block), tl.float32)
+        peak, weight = _sink(sinks + tl.program_id(1))
+        mass += weight
     earliest = _split_of(tl.maximum(position + 1 - window, 0), is_even)
     end = tl.where(real, _split_of(position, is_even) + 1, 0)
-    for start in range(earliest, end, _FOLDS_AT_ONCE):
-        for step in tl.static_range(_FOLDS_AT_ONCE):  # so that the loads go out together
-            split = (start + step) % splits if is_even else start + step
-            entry, exists = head * splits + split + one, start + step + one < end
-            cells = entry.to(tl.int64)[:, None] * size + lanes
-            folded = _folded(
-                folded,
-                tl.load(masses + 2 * entry, exists, _NO_PEAK),
-                tl.load(masses + 2 * entry + 1, exists, 0.0),
-                tl.load(totals + cells, exists[:, None] & (lanes < size), 0.0),
-            )
-    mean = folded[2] / (folded[1] * code)[:, None]
-    row = mixed + (first * tl.num_programs(1) + head) * size
-    tl.store(row + lanes, tl.where(real, mean, 0.0), lanes < size)
+    for start in tl.range(earliest, end, split_block, num_stages=1):
+        numbers = start + tl.arange(0, split_block)
+        entries = head * splits + (numbers % splits if is_even else numbers)
+        cells = entries.to(tl.int64)[:, None] * size + lanes[None, :]
+        parts = tl.load(totals + cells, (numbers < end)[:, None] & (lanes < size)[None, :], 0.0)
+        peaks = tl.load(masses + 2 * entries, numbers < end, _NO_PEAK)
+        weights = tl.load(masses + 2 * entries + 1, numbers < end, 0.0)
+        higher = tl.maximum(peak, tl.max(peaks))
+        factors = tl.broadcast_to(tl.exp2(peaks - higher)[None, :], (16, split_block))
+        fade, peak = tl.exp2(peak - higher), higher
+        weights = tl.broadcast_to(weights[:, None], (split_block, 16))
+        mass = tl.dot(factors, weights, mass * fade, "ieee")
+        total = tl.dot(factors, parts, total * fade, "ieee")
+    mean = total / (tl.max(mass, 1) * code)[:, None]
+    rows = tl.arange(0, 16)[:, None]
+    cells = (first * tl.num_programs(1) + head + rows) * size + lanes[None, :]
+    tl.store(mixed + cells, tl.where(real, mean, 0.0), (rows == 0) & (lanes < size)[None, :])

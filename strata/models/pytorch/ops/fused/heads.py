@@ -2,16 +2,18 @@
 
 # mypy: allow-untyped-decorators
 
+from math import gcd
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from strata.models.pytorch.batch import Columns
 from strata.models.pytorch.ops.fused.launch import chaining, take_turn
-from strata.models.pytorch.ops.fused.rowwise import inverse_rms
 from strata.models.pytorch.state.attention import Attention, Rotation
 from strata.models.pytorch.state.kv import LARGEST_CODE
 
+_TILE = 1024  # lanes of several heads, since a program for each costs more than its work
 _LARGEST_CODE = tl.constexpr(LARGEST_CODE)
 
 
@@ -22,7 +24,9 @@ def rotate_and_store(
     given, kv, shape = [part for part in parts if part is not None], layer.kv, layer.shape
     queries = given[0].new_empty(given[0].shape)
     strides = [step for part in parts for step in ((0, 0) if part is None else part.stride()[:2])]
-    _place_head[len(queries), sum(part.shape[1] for part in given)](
+    block = triton.next_power_of_2(shape.size)
+    together = gcd(shape.heads, shape.kv_heads, max(_TILE // block, 1))
+    _place_heads[len(queries), sum(part.shape[1] for part in given) // together](
         *(*parts, *strides),
         *(norm and norm.weight for norm in layer.norms),
         *(norm and norm.epsilon for norm in layer.norms),
@@ -37,15 +41,16 @@ def rotate_and_store(
         size=shape.size,
         normed=shape.value_size,
         turned=rotation.sine.shape[1] if rotation else 0,
-        block=triton.next_power_of_2(shape.size),
-        num_warps=1 if shape.size <= 256 else 4,
+        together=together,
+        block=block,
+        num_warps=max(together * block // 256, 1),
         **chaining(queries),
     )
     return queries
 
 
 @triton.jit(do_not_specialize=["table_width"])
-def _place_head(
+def _place_heads(
     queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
@@ -78,23 +83,25 @@ def _place_head(
     size: tl.constexpr,
     normed: tl.constexpr,
     turned: tl.constexpr,
+    together: tl.constexpr,
     block: tl.constexpr,
     chained: tl.constexpr,
 ) -> None:
-    """One head of one token: a query goes to `placed`, a key or a value to the cache."""
+    """Some heads of one token: queries go to `placed`, keys and values to the cache."""
     take_turn(chained)
-    token, head = tl.program_id(0), tl.program_id(1)
+    token, first = tl.program_id(0), tl.program_id(1) * together
     slot, position = tl.load(slots + token).to(tl.int64), tl.load(positions + token)
     page = tl.load(tables + slot * table_width + position // page_tokens).to(tl.int64)
-    lanes, real = tl.arange(0, block), tl.load(lefts + token) > 0
+    head, lanes = first + tl.arange(0, together)[:, None], tl.arange(0, block)[None, :]
+    real = tl.load(lefts + token) > 0
     line = (head - heads).to(tl.int64) * lines + page * page_tokens + position % page_tokens
-    if head < heads:
+    if first < heads:
         query = queries + token * query_token_step + head * query_head_step
         row = _prepared(
             query, query_weight, query_epsilon, cosines, sines, size, normed, turned, block
         )
         tl.store(placed + (token * heads + head) * size + lanes, row, real & (lanes < size))
-    elif head < heads + kv_heads:
+    elif first < heads + kv_heads:
         if keys is not None:
             key = keys + token * key_token_step + (head - heads) * key_head_step
             row = _prepared(
@@ -119,8 +126,8 @@ def _prepared(
     turned: tl.constexpr,
     block: tl.constexpr,
 ) -> tl.tensor:
-    """A head in float32. Its rotary lanes are its first, or those that follow a latent."""
-    lanes = tl.arange(0, block)
+    """Heads in float32. The rotary lanes are the first, or those that follow a latent."""
+    lanes = tl.arange(0, block)[None, :]
     row = tl.load(source + lanes, lanes < size, 0.0).to(tl.float32)
     if turned:
         angles = lanes - normed % size
@@ -128,7 +135,8 @@ def _prepared(
         partners = tl.where(angles < turned // 2, lanes + turned // 2, lanes - turned // 2)
         other = tl.load(source + partners, turns, 0.0).to(tl.float32)
     if epsilon is not None:
-        scale = inverse_rms(tl.where(lanes < normed, row, 0.0), normed, epsilon)
+        squares = tl.sum(tl.where(lanes < normed, row * row, 0.0), 1, keep_dims=True)
+        scale = tl.rsqrt(squares / normed + epsilon)
         row = _scaled(row, scale, weight, lanes, lanes < normed)
         if turned:
             other = _scaled(other, scale, weight, partners, turns & (lanes < normed))
@@ -157,9 +165,10 @@ def _store(
     real: tl.tensor,
     size: tl.constexpr,
 ) -> None:
-    lanes = tl.arange(0, row.shape[0])
+    lanes = tl.arange(0, row.shape[1])[None, :]
     if scales is not None:
-        step = tl.max(tl.abs(row)) / _LARGEST_CODE + 0 * tl.sum(row)  # `max` drops a NaN
+        step = tl.max(tl.abs(row), 1, keep_dims=True) / _LARGEST_CODE
+        step += 0 * tl.sum(row, 1, keep_dims=True)  # `max` drops a NaN
         tl.store(scales + line, step, real)
         row = tl.floor(tl.where(step > 0, row / step, 0.0) + 0.5)
     tl.store(cache + line * size + lanes, row, real & (lanes < size))

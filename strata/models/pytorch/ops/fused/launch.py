@@ -29,10 +29,10 @@ def is_hopper_or_later(target: platform.Target) -> bool:
     return is_new and not triton.knobs.runtime.interpret
 
 
-def chaining(like: Tensor) -> dict[str, Any]:
+def chaining(like: Tensor, starts_early: bool = True) -> dict[str, Any]:
     """Keywords for a kernel that calls `take_turn`."""
     if is_hopper_or_later(platform.target(like.device)):
-        return {"chained": True, "launch_pdl": True}
+        return {"chained": True, "launch_pdl": starts_early}
     return {"chained": False}
 
 

@@ -19,6 +19,7 @@ from strata.models.pytorch.linear import Linear
 from strata.models.pytorch.ops.fused.launch import chaining, is_hopper_or_later, take_turn
 
 _FEW_ROWS = 16  # the least that `tl.dot` takes
+_LONG = 640  # rows; more than a short chunk and the windows beside it
 _PREFETCH_BYTES = 12 * 2**20  # about what memory delivers while the brief kernels before it run
 _ROW_TILES_TOGETHER = tl.constexpr(8)  # they share each tile of weights while it is in the cache
 
@@ -34,6 +35,13 @@ class Tile(NamedTuple):
     """The left operand of `tl.dot` fills the tensor cores' long side."""
     described: bool = False
     """Loaded by the card's copy engine, through tensor descriptors."""
+
+
+_EXPERT_TILES = {
+    _FEW_ROWS: Tile(_FEW_ROWS, 32, 128, 2, 4),
+    64: Tile(64, 64, 64, 4, 4, False),
+    128: Tile(128, 128, 64, 8, 3, False),
+}
 
 
 class Choices(NamedTuple):
@@ -70,14 +78,14 @@ def multiply(
     heads = several[0] if several and not choices else 1
     count = len(rows) // heads
     if choices is None:
-        tile = tile_for(target, rows_for(count), outputs, bool(gate), rows.itemsize, count > 512)
+        tile = tile_for(target, rows_for(count), outputs, bool(gate), rows.itemsize, count > _LONG)
         row_tiles = triton.cdiv(count, tile.rows)
     else:
         members = choices.members
         row_tiles, height = (
             (choices.chosen.numel(), _FEW_ROWS) if members is None else members.shape
         )
-        tile = tile_for(target, height, outputs, bool(gate), rows.itemsize, False)
+        tile = tile_for(target, height, None, bool(gate), rows.itemsize, False)
     products = rows.new_empty(
         choices.chosen.numel() if choices else len(rows), outputs, dtype=dtype
     )
@@ -126,26 +134,46 @@ def rows_for(count: int) -> int:
 
 @cache
 def tile_for(
-    target: platform.Target, rows: int, outputs: int, is_gated: bool, itemsize: int, is_long: bool
+    target: platform.Target,
+    rows: int,
+    outputs: int | None,
+    is_gated: bool,
+    itemsize: int,
+    is_long: bool,
 ) -> Tile:
-    halves = 1 + is_gated
+    """Experts state no `outputs`. `python -m benchmarks.tiles` finds these sizes on an H200."""
     if itemsize > 2 or target.arch == 75:  # no tensor cores, and operands of 4 bytes
-        return Tile(min(rows, 128), 32, 32, 4, 2)
-    if rows == _FEW_ROWS:
-        tile = Tile(rows, 64 // halves if outputs > 4096 else 32, 256, 4, 4)
+        return Tile(rows, 32, 32, 4, 2)
+    halves, room = 1 + is_gated, target.shared_bytes
+    if outputs is None:
+        tile = _EXPERT_TILES[rows]
+    elif rows == _FEW_ROWS:
+        tile = Tile(rows, 64, 128, 4, 8) if outputs > 2048 else Tile(rows, 16, 512, 2, 5)
+        # The programs share out the card's memory, so that all run at once and none is crowded.
+        # Smaller ones that start early would gather on the first processors to come free.
+        room //= min(triton.cdiv(triton.cdiv(outputs, tile.outputs), target.processors), 3)
     elif rows == 64:
-        tile = Tile(rows, 64 // halves, 128, 4, 4, False)
+        tile = Tile(rows, 64 if outputs > 4096 else 32, 128, 4, 6, False)
+    elif is_long and outputs >= 1024 and target.arch == 90:
+        tile = Tile(256 // halves, 128, 64, 8, 4, False, is_hopper_or_later(target))
     else:
-        wide = 256 if is_long and target.arch == 90 else 128
-        tile = Tile(rows, wide // halves, 64, 8, 4, False, is_hopper_or_later(target))
-    if target.backend != "cuda":
-        tile = tile._replace(inputs=min(tile.inputs, 64), stages=2)
-    while (
-        tile.stages * (rows + halves * tile.outputs) * tile.inputs * itemsize > target.shared_bytes
-    ):
-        is_deep = tile.inputs > 32
-        tile = tile._replace(inputs=tile.inputs // 2) if is_deep else tile._replace(stages=1)
+        is_wide = outputs > 4096 or (is_long and outputs >= 1024)
+        width, warps = (128 // halves, 8) if is_wide else (64, 4)
+        tile = Tile(rows, width, 64, warps, 5, False, is_hopper_or_later(target))
+    if target.backend != "cuda":  # their pipelines are shallow, and go through registers
+        width = min(tile.outputs, 128 // halves)
+        tile = tile._replace(outputs=width, inputs=min(tile.inputs, 64), stages=2)
+    stages = min(tile.stages, 4)
+    while tile.inputs > 16 and _shared_bytes(tile, halves) > room:
+        is_deep = tile.stages > 3
+        shallower = tile._replace(stages=tile.stages - 1)
+        tile = shallower if is_deep else tile._replace(inputs=tile.inputs // 2, stages=stages)
     return tile
+
+
+def _shared_bytes(tile: Tile, halves: int) -> int:
+    """Of 16-bit operands, and what the driver keeps for each program."""
+    return 2 * tile.stages * (tile.rows + halves * tile.outputs) * tile.inputs + 1024
 
 
 @triton.jit(do_not_specialize=["sharing", "count", "row_tiles", "prefetched"])

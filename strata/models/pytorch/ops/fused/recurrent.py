@@ -83,7 +83,8 @@ def recur(projected: Tensor, layer: Recurrence, batch: Batch) -> Tensor:
             value_block=_VALUE_BLOCK,
             stages=_SCAN_STAGES,
             num_warps=_SCAN_WARPS,
-            **shape,
+            # Programs that start early gather on a few processors, which a long loop would feel.
+            **shape | (chaining(projected, False) if segment.is_chunk else {}),
         )
     return mixed
 
