@@ -93,22 +93,13 @@ def strata_rate(engine, *, streams=1, length=PROMPT):
     return streams * (len(moments) - 1) / (moments[-1] - moments[0])
 
 
-def extra(engine, baseline):
-    """What a window costs more, as a share. In lockstep, since clocks drift by more than that."""
-    model, request = engine.model, Request(tokens=prompt(PROMPT), max_new=REPLY, ignore_eos=True)
-    model.wipe(0)
-    marks, laps = {engine: model.marks[0], baseline: model.marks[0]}, {engine: [], baseline: []}
-    for each in marks:
-        each.scheduler.cache.drop_all()
-        each.submit(0, request)
-    while engine.busy:
-        for each in random.sample(list(marks), 2):
-            model.marks[0] = marks[each]  # both write the same reply into the same slot
-            start = time.perf_counter()
-            each.step()
-            laps[each].append(time.perf_counter() - start)
-            marks[each] = model.marks[0]
-    return statistics.median(a / b for a, b in zip(*laps.values(), strict=True)) - 1
+def extra(engine, baseline, pairs=9):
+    """What a window costs more, as a share. Replies take turns, since clocks drift by more."""
+    ratios = []
+    for _ in range(pairs):
+        rates = {each: strata_rate(each) for each in random.sample([engine, baseline], 2)}
+        ratios.append(rates[baseline] / rates[engine])
+    return statistics.median(ratios) - 1
 
 
 def typical(measure, runs=3):
@@ -139,7 +130,9 @@ def strata(shape, ready, turn):
     many = engine_round(seeded_runner(shape, context=PROMPT + 2 * REPLY, slots=SLOTS), tokenizer)
     bare = engine_round(model, tokenizer, nan_guard=False)
     guarded = engine_round(model, tokenizer, loop_break="on")
-    strata_rate(many, streams=SLOTS), strata_rate(bare), strata_rate(guarded)
+    in_turn = engine_round(model, tokenizer)
+    in_turn.runs_ahead = False
+    strata_rate(many, streams=SLOTS), strata_rate(bare), strata_rate(guarded), strata_rate(in_turn)
     ready.wait()
     with turn:
         rate = figures["Strata, tokens a second"] = typical(lambda: strata_rate(one))
@@ -147,7 +140,8 @@ def strata(shape, ready, turn):
         total = typical(lambda: strata_rate(many, streams=SLOTS))
         figures[f"{SLOTS} slots, times one slot"] = total / rate
         figures["long context, times short"] = strata_rate(one, length=LONG_PROMPT) / rate
-        figures["guard and breaker, % of decode time"] = 100 * typical(lambda: extra(guarded, bare))
+        figures["guard and breaker, % of decode time"] = 100 * extra(guarded, bare)
+        figures["without looking ahead, % more decode time"] = 100 * extra(in_turn, one)
     return figures
 
 
