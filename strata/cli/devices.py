@@ -15,7 +15,8 @@ def command() -> None:
 
     on_torch = _torch_lines()  # first, as in a load: on ROCm, PyTorch must start before the others
     sections = {name: _backend_lines(name) for name in backend_names()}
-    sections |= {"PyTorch": on_torch, "GGUF": [describe_build()], "System": _system_lines()}
+    for_gguf = ["the fast path: on a GPU that PyTorch can use", f"llama.cpp: {describe_build()}"]
+    sections |= {"PyTorch": on_torch, "GGUF": for_gguf, "System": _system_lines()}
     width = max(map(len, sections))
     for name, lines in sections.items():
         for number, line in enumerate(lines):

@@ -125,7 +125,10 @@ def _load_draft_model(options: Config, model: Model) -> Model | None:
     contexts = model.pages * model.page_tokens // model.context
     spare = max(options.slots - contexts, 0) if is_gguf(options.draft_model) else 0
     beside = replace(beside, kv_dtype="auto", kv_cache_mib=None, memory_share=None, cpu_moe=None)
-    beside = beside if is_gguf(options.draft_model) else replace(beside, runner="auto")
+    if not is_gguf(options.draft_model):
+        beside = replace(beside, runner="auto")
+    elif options.runner == "auto" and is_gguf(options.model) and not model.page_bytes:
+        beside = replace(beside, runner="llama.cpp")  # which runs the model, and has no pages
     try:
         return load_model(replace(beside, model=options.draft_model, spare_slots=spare))
     except StrataError as error:

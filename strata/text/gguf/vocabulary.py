@@ -64,6 +64,7 @@ class GgufVocabulary:
         self.named = {
             f"{role[:3]}_token": spelled.get(role, "") for role in ("bos", "eos", "padding")
         }
+        del self._header  # whose merges take much memory
 
     def encode(self, text: str, *, controls: bool, framed: bool = False) -> list[int]:
         tokens: list[int] = []
