@@ -7,6 +7,7 @@ terms as ordinary tensors, and knows nothing of how they are stored.
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from itertools import groupby
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -33,6 +34,10 @@ _SCALES = {
 _SCALE_TYPES = {name: dtype for dtype, name in _SCALES.items()}
 
 
+class UnfitGroups(ValueError):
+    """A sound matrix, whose scales are shared in a way that no layout has."""
+
+
 class Layout(NamedTuple):
     """All that a kernel is specialised for."""
 
@@ -54,6 +59,10 @@ class Layout(NamedTuple):
         """A code is split in two planes, so that no field straddles a word."""
         return 1 << self.bits.bit_length() - 1
 
+    @property
+    def scale_bits(self) -> int:
+        return 4 if self.scales == "uint4" else 8 * _SCALE_TYPES[self.scales].itemsize
+
 
 class Matrix(nn.Module):
     """`[outputs, inputs]` or `[experts, outputs, inputs]`, in the place of a module's parameter.
@@ -70,7 +79,7 @@ class Matrix(nn.Module):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return sum(plane.nbytes for plane in self.parameters())
 
@@ -110,16 +119,15 @@ Weight: TypeAlias = Tensor | Matrix
 class Packed(Matrix):
     """A matrix in one layout. Each plane is `[..., outputs, words]` of int32, or None."""
 
-    PLANES = ("low", "high", "signs", "scales", "zeros", "mins", "block_scales", "block_mins")
+    PLANES = ("low", "high", "signs", "groups", "blocks")
 
     low: Tensor
     high: Tensor | None
     signs: Tensor | None
-    scales: Tensor
-    zeros: Tensor | None
-    mins: Tensor | None
-    block_scales: Tensor | None
-    block_mins: Tensor | None
+    groups: Tensor
+    """Words of scales. If there are mins or zeros, a word of those follows each."""
+    blocks: Tensor | None
+    """Float32 scales. If there are mins, one follows each."""
     table: Tensor | None
     columns: Tensor | None
     """`[..., inputs]`: the input that each stored column is for, if they are out of order."""
@@ -146,22 +154,14 @@ class Packed(Matrix):
         return self._with(lambda name: getattr(self, name)[number], columns)
 
     def unpack(self, dtype: torch.dtype | None = None) -> Tensor:
-        layout = self.layout
-        scales = self._scales()
-        groups = scales.shape[-1]
-        weights: Tensor = self._values()
-        width = min(layout.group, self.shape[-1])
-        if missing := groups * width - self.shape[-1]:
-            weights = functional.pad(weights, (0, missing))
-        weights = torch.unflatten(weights, -1, (groups, width))
-        if self.zeros is not None:
-            weights -= fields.from_words(self.zeros, 8)[..., :groups, None]
-        elif layout.zero:
-            weights -= layout.zero
-        weights *= self._times_block(scales, self.block_scales)[..., None]
-        if self.mins is not None:
-            mins = fields.from_words(self.mins, 4 if layout.scales == "uint4" else 8)
-            weights -= self._times_block(mins[..., :groups].float(), self.block_mins)[..., None]
+        layout, width = self.layout, min(self.layout.group, self.shape[-1])
+        weights = torch.unflatten(fields.padded(self._values(), width), -1, (-1, width))
+        if layout.zero != 0:
+            weights -= layout.zero or self._by_group(1, torch.uint8)
+        scale_type = _SCALE_TYPES.get(layout.scales, torch.uint8)
+        weights *= self._by_group(0, scale_type) * self._by_block(0)
+        if layout.has_mins:
+            weights -= self._by_group(1, torch.uint8) * self._by_block(1)
         weights = weights.flatten(-2)[..., : self.shape[-1]].to(dtype or self.dtype)
         if self.columns is None:
             return weights.contiguous()
@@ -171,7 +171,7 @@ class Packed(Matrix):
     def _values(self) -> Tensor:
         layout, inputs = self.layout, self.shape[-1]
         is_grid = layout.values == "grid"
-        read, count = fields.from_lanes, inputs
+        read, count = fields.from_spans, inputs
         if is_grid:
             read, count = fields.from_words, inputs // GRID_WIDTH
         codes = read(self.low, layout.low_bits)[..., :count]
@@ -182,25 +182,24 @@ class Packed(Matrix):
             values = self.table[codes.int()].flatten(-2).float()
             if self.signs is None:
                 return values
-            return torch.where(fields.from_lanes(self.signs, 1)[..., :inputs] > 0, -values, values)
+            return torch.where(fields.from_spans(self.signs, 1)[..., :inputs] > 0, -values, values)
         if layout.values == "e2m1":  # the top of a float16, but for the exponent's bias
             bits = codes.short()
             return ((bits & 7) << 9 | (bits & 8) << 12).view(torch.float16).float() * 2**14
         return (codes.view(torch.float8_e4m3fn) if layout.values == "e4m3" else codes).float()
 
-    def _scales(self) -> Tensor:
-        kind, groups = self.layout.scales, -(-self.shape[-1] // self.layout.group)
-        scales = fields.from_words(self.scales, 4 if kind == "uint4" else 8)
-        return scales.view(_SCALE_TYPES.get(kind, torch.uint8))[..., :groups].float()
+    def _by_group(self, which: int, dtype: torch.dtype) -> Tensor:
+        layout = self.layout
+        words = self.groups[..., which :: 1 + (layout.has_mins or layout.zero is None)]
+        numbers = fields.from_groups(words, layout.scale_bits, layout.group, dtype)
+        return numbers[..., : -(-self.shape[-1] // layout.group), None].float()
 
-    def _times_block(self, scales: Tensor, blocks: Tensor | None) -> Tensor:
-        if blocks is None:
-            return scales
-        groups = torch.arange(scales.shape[-1], device=scales.device)
-        return (
-            scales
-            * blocks.view(torch.float32)[..., groups * self.layout.group // self.layout.block]
-        )
+    def _by_block(self, which: int) -> Tensor | int:
+        if self.blocks is None:
+            return 1
+        numbers = self.blocks.view(torch.float32)[..., which :: 1 + self.layout.has_mins]
+        firsts = torch.arange(0, self.shape[-1], self.layout.group, device=numbers.device)
+        return numbers.index_select(-1, firsts // self.layout.block)[..., None]
 
     def _with(self, plane: Callable[[str], Tensor], columns: Tensor | None) -> "Packed":
         planes = {name: plane(name) for name in self.PLANES if getattr(self, name) is not None}
@@ -263,11 +262,11 @@ def pack(
       ones, and name it as `zero`.
     - `values`: what a code stands for. Itself; a float of 4 or 8 bits; or an entry of `table`,
       whose numbers fit int8. A `grid` code, of 8 or 9 bits, stands for four inputs: `table` has
-      four numbers for each, and `signs` is 1 for each input that is negated.
+      four sizes for each, and `signs` is 1 for each input that is negated.
     - `scales`: one for each `group` inputs, a power of two from 16, or one for the row. Float32,
       float16, bfloat16, int8, uint8, float8_e4m3fn or float8_e8m0fnu. `group` need only be given if
       the last is short.
-    - `zero`: a number, or uint8 like `scales`. `mins`: uint8 like `scales`.
+    - `zero`: a number, or uint8 like `scales`. Or else `mins`: uint8 like `scales`.
     - `small_scales`: scales and mins are below 16, and are to take 4 bits each.
     - `block_scales`, `block_mins`: floats, one for each block of groups or one for the row.
     - `columns`: `[inputs]` or `[experts, inputs]`, the input that each column of `codes` is for.
@@ -281,6 +280,8 @@ def pack(
     | IQ3_XXS, IQ3_S | 8, 9 | `values="grid"`, `signs`; `scales` 2s + 1; `block_scales` d/4, d |
     | MXFP4, NVFP4 | 4 | `values="e2m1"`; e8m0 `scales`, or e4m3 and `block_scales` |
     """
+    if scales.dtype not in _SCALES:
+        raise ValueError(f"its scales are {scales.dtype}")
     is_grid = values == "grid"
     inputs = codes.shape[-1] * (GRID_WIDTH if is_grid else 1)
     layout = Layout(
@@ -293,23 +294,29 @@ def pack(
         has_mins=mins is not None,
         table=tuple(map(int, table)),
     )
-    if any(t.shape[:-1] != codes.shape[:-1] for t in (scales, block_scales) if t is not None):
-        raise ValueError(f"scales {[*scales.shape]} do not suit codes {[*codes.shape]}")
-    write, low_bits = fields.to_words if is_grid else fields.to_lanes, layout.low_bits
-    small = 4 if small_scales else 8
-    tensors: dict[str, Tensor | None] = {"scales": fields.to_words(scales, small)}
+    for term in scales, zero, mins:
+        if isinstance(term, Tensor) and term.shape != (*codes.shape[:-1], scales.shape[-1]):
+            raise ValueError(f"scales or zeros {[*term.shape]} do not suit codes {[*codes.shape]}")
+    for floats in [codes] * (values == "e4m3") + [scales] * (layout.scales == "e4m3"):
+        if not floats.is_meta and (floats.view(torch.uint8) & 127 == 127).any():
+            raise ValueError("it holds NaN")  # which a kernel would take for a number
+    write, low_bits = fields.to_words if is_grid else fields.to_spans, layout.low_bits
+    words = [fields.to_groups(scales, layout.scale_bits, layout.group)]
+    if isinstance(zero, Tensor):  # each as wide as its scale
+        zero = zero.to({8: torch.uint8, 16: torch.int16, 32: torch.int32}[layout.scale_bits])
+        words.append(fields.to_groups(zero, layout.scale_bits, layout.group))
+    elif mins is not None:
+        words.append(fields.to_groups(mins.to(torch.uint8), layout.scale_bits, layout.group))
+    tensors = {"groups": torch.stack(words, -1).flatten(-2)}
+    if blocks := [each.float() for each in (block_scales, block_mins) if each is not None]:
+        tensors["blocks"] = fields.to_words(torch.stack(blocks, -1).flatten(-2), 32)
+    codes = fields.padded(codes, fields.SPAN // GRID_WIDTH) if is_grid else codes
     if bits > low_bits:
         tensors["high"] = write((codes >> low_bits).to(torch.uint8), bits - low_bits)
         codes = codes & (1 << low_bits) - 1
     tensors["low"] = write(codes.to(torch.uint8), low_bits)
     if signs is not None:
-        tensors["signs"] = fields.to_lanes(signs.to(torch.uint8), 1)
-    if isinstance(zero, Tensor):
-        tensors["zeros"] = fields.to_words(zero.to(torch.uint8), 8)
-    if mins is not None:
-        tensors["mins"] = fields.to_words(mins.to(torch.uint8), small)
-    for name, blocks in ("block_scales", block_scales), ("block_mins", block_mins):
-        tensors[name] = None if blocks is None else fields.to_words(blocks.float(), 32)
+        tensors["signs"] = fields.to_spans(signs.to(torch.uint8), 1)
     if layout.table:
         entries = torch.tensor(layout.table, dtype=torch.int8, device=codes.device)
         tensors["table"] = entries.view(2**bits, -1)
@@ -321,9 +328,11 @@ def pack(
 def _sharing(inputs: int, scales: Tensor, given: int | None = None) -> int:
     """How many inputs share each scale. A whole row counts as the next power of two."""
     count = scales.shape[-1]
-    size = 1 << (inputs - 1).bit_length() if count == 1 else given or inputs // count
-    if size < 16 or size & size - 1 or -(-inputs // size) != count:
-        raise ValueError(f"{count} scales do not divide {inputs} inputs by a power of two from 16")
+    size = 1 << max(inputs - 1, 15).bit_length() if count == 1 else given or inputs // count or 1
+    if -(-inputs // size) != count or (given and count == 1 and given < inputs):
+        raise ValueError(f"{count} scales do not suit {inputs} inputs")
+    if count > 1 and (size < 16 or size & size - 1):
+        raise UnfitGroups(f"its groups of {size} are not a power of two from 16")
     return size
 
 
@@ -375,7 +384,7 @@ def join(weights: Sequence[Weight], order: Tensor | None = None) -> Weight:
 
 def stack(weights: Sequence[Weight]) -> Weight:
     """`[experts, outputs, inputs]`, of matrices that are alike in shape and layout."""
-    if len({kind_of(weight) for weight in weights}) > 1:
+    if len({tuple(kind[:2] for kind in kind_of(weight)) for weight in weights}) > 1:
         raise ValueError("the experts of a layer differ in shape or format")
     runs = [_stacked(run) for run in zip(*map(parts_of, weights), strict=True)]
     return runs[0] if len(runs) == 1 else Joined(runs)
@@ -384,7 +393,9 @@ def stack(weights: Sequence[Weight]) -> Weight:
 def kind_of(weight: Weight) -> tuple[Any, ...]:
     """All of it that may choose another kernel."""
     return tuple(
-        (part.shape, part.layout, part.columns is None) if isinstance(part, Packed) else part.shape
+        (part.shape, part.layout, part.columns is None)
+        if isinstance(part, Packed)
+        else (part.shape,)
         for part in parts_of(weight)
     )
 
@@ -419,5 +430,8 @@ def _stacked(run: Sequence[Any]) -> Tensor | Packed:
     first = run[0]
     if not isinstance(first, Packed):
         return torch.stack(list(run))
-    columns = None if first.columns is None else torch.stack([part.columns for part in run])
+    columns = None
+    if any(part.columns is not None for part in run):
+        usual = torch.arange(first.shape[-1], dtype=torch.int32, device=first.device)
+        columns = torch.stack([usual if part.columns is None else part.columns for part in run])
     return first._with(lambda name: torch.stack([getattr(part, name) for part in run]), columns)

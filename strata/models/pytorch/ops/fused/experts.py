@@ -9,7 +9,8 @@ from torch import Tensor
 
 from strata.models.pytorch.experts import Experts, Routing
 from strata.models.pytorch.ops.fused.launch import chaining, take_turn
-from strata.models.pytorch.ops.fused.matmul import Choices, multiply, rows_for
+from strata.models.pytorch.ops.fused.matmul import Choices, multiply
+from strata.models.pytorch.ops.fused.tiles import rows_for
 
 _SUM_BLOCK, _GROUP_BLOCK = 512, 2048
 

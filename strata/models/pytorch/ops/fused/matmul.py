@@ -6,7 +6,7 @@ depend on the tile, and the tile is free to suit the number of rows.
 
 # mypy: allow-untyped-decorators
 
-from functools import cache
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,33 +15,22 @@ import triton.language as tl
 from torch import Tensor
 
 from strata.models.pytorch import platform
+from strata.models.pytorch.experts import ACTIVATIONS
 from strata.models.pytorch.linear import Linear
 from strata.models.pytorch.ops.fused.launch import chaining, is_hopper_or_later, take_turn
+from strata.models.pytorch.ops.fused.tiles import (
+    FEW_ROWS,
+    LONG,
+    Tile,
+    packed_tile_for,
+    rows_for,
+    tile_for,
+)
+from strata.models.pytorch.ops.fused.unpack import planes_and_form, unpack
+from strata.models.pytorch.quant.layouts import Packed, Weight, parts_of
 
-_FEW_ROWS = 16  # the least that `tl.dot` takes
-_LONG = 640  # rows; more than a short chunk and the windows beside it
 _PREFETCH_BYTES = 12 * 2**20  # about what memory delivers while the brief kernels before it run
 _ROW_TILES_TOGETHER = tl.constexpr(8)  # they share each tile of weights while it is in the cache
-
-
-class Tile(NamedTuple):
-    rows: int
-    outputs: int
-    """With a gate, so many of each half."""
-    inputs: int
-    warps: int
-    stages: int
-    weights_first: bool = True
-    """The left operand of `tl.dot` fills the tensor cores' long side."""
-    described: bool = False
-    """Loaded by the card's copy engine, through tensor descriptors."""
-
-
-_EXPERT_TILES = {
-    _FEW_ROWS: Tile(_FEW_ROWS, 32, 128, 2, 4),
-    64: Tile(64, 64, 64, 4, 4, False),
-    128: Tile(128, 128, 64, 8, 3, False),
-}
 
 
 class Choices(NamedTuple):
@@ -65,7 +54,7 @@ def project_heads(rows: Tensor, matrices: Tensor) -> Tensor:
 
 def multiply(
     rows: Tensor,
-    weights: Tensor,
+    weights: Weight,
     biases: Tensor | None,
     *,
     gate: str | None = None,
@@ -73,33 +62,59 @@ def multiply(
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     """`weights` are one matrix or several. With no `choices`, the rows take them in turn."""
+    parts, lines = parts_of(weights), weights.shape[-2]
+    if gate and len(parts) > 1:  # the halves differ in format
+        gates, ups = multiply(rows, weights, biases, choices=choices, dtype=torch.float32).chunk(
+            2, 1
+        )
+        return (ACTIVATIONS[gate](gates) * ups).to(dtype or rows.dtype)
+    count = choices.chosen.numel() if choices else len(rows)
+    products = rows.new_empty(count, lines // 2 if gate else lines, dtype=dtype)
+    first = 0
+    for part in parts:
+        own = slice(first, first := first + part.shape[-2])
+        bias = None if biases is None else biases[..., own].contiguous()
+        _launch(rows, part, bias, products[:, own], gate, choices)
+    return products
+
+
+def _launch(
+    rows: Tensor,
+    weights: Tensor | Packed,
+    biases: Tensor | None,
+    products: Tensor,
+    gate: str | None,
+    choices: Choices | None,
+) -> None:
     *several, lines, inputs = weights.shape
-    outputs, target = lines // 2 if gate else lines, platform.target(rows.device)
+    outputs, target, size = products.shape[1], platform.target(rows.device), weights.nbytes
     heads = several[0] if several and not choices else 1
-    count = len(rows) // heads
+    count, choose, planes, form = len(rows) // heads, tile_for, None, None
+    if isinstance(weights, Packed):
+        rows, choices = _in_stored_order(rows, weights.columns, choices)
+        planes, form = planes_and_form(weights, rows)
+        choose, weights = partial(packed_tile_for, bits=weights.layout.bits), weights.low
     if choices is None:
-        tile = tile_for(target, rows_for(count), outputs, bool(gate), rows.itemsize, count > _LONG)
+        tile = choose(target, rows_for(count), outputs, bool(gate), rows.itemsize, count > LONG)
         row_tiles = triton.cdiv(count, tile.rows)
     else:
         members = choices.members
-        row_tiles, height = (
-            (choices.chosen.numel(), _FEW_ROWS) if members is None else members.shape
-        )
-        tile = tile_for(target, height, None, bool(gate), rows.itemsize, False)
-    products = rows.new_empty(
-        choices.chosen.numel() if choices else len(rows), outputs, dtype=dtype
-    )
+        row_tiles, height = (choices.chosen.numel(), FEW_ROWS) if members is None else members.shape
+        tile = choose(target, height, None, bool(gate), rows.itemsize, False)
     rows, output_tiles = rows.contiguous(), triton.cdiv(outputs, tile.outputs)
     is_aligned = weights.is_contiguous() and not inputs % 16 and not weights.data_ptr() % 16
     described = tile.described and is_aligned and not several and not rows.data_ptr() % 16
     prefetched = 0
     if is_aligned and not several and row_tiles == 1 and is_hopper_or_later(target):
-        prefetched = min(inputs, _PREFETCH_BYTES // (lines * rows.itemsize)) // 64 * 64
+        prefetched = min(inputs, _PREFETCH_BYTES * inputs // size) // 64 * 64
     _multiply[row_tiles * output_tiles, heads](
         _described(rows, tile.rows, tile.inputs) if described else rows,
-        _described(weights, tile.outputs, tile.inputs) if described else weights,
+        _described(weights, tile.outputs, tile.inputs) if described and not form else weights,
         *(biases, products, *(choices or (None, 1, None)), count, row_tiles, outputs, inputs),
         *(weights.stride(0) if several else 0, *weights.stride()[-2:], prefetched),
+        *(products.stride(0), planes),
+        form=form,
+        regrouped=form is not None and _is_regrouped(target, tile, rows.itemsize),
         gate=gate,
         row_block=tile.rows,
         output_block=tile.outputs,
@@ -112,7 +127,27 @@ def multiply(
         num_stages=tile.stages,
         **chaining(rows) | dot_options(target),
     )
-    return products
+
+
+def _in_stored_order(
+    rows: Tensor, columns: Tensor | None, choices: Choices | None
+) -> tuple[Tensor, Choices | None]:
+    """The inputs of a matrix whose columns were sorted by act-order's groups."""
+    if columns is None:
+        return rows, choices
+    if choices is None:
+        return rows.index_select(1, columns), None
+    each = rows[:, None].expand(-1, choices.sharing, -1).flatten(0, 1)
+    places = columns.index_select(0, choices.chosen.flatten()).long()
+    return each.gather(1, places), choices._replace(sharing=1)
+
+
+def _is_regrouped(target: platform.Target, tile: Tile, itemsize: int) -> bool:
+    """Whether Triton multiplies with `mma.sync`, which needs `_regrouped` beside `unpack`."""
+    if target.backend != "cuda" or itemsize > 2 or target.arch == 75:
+        return False
+    left = tile.outputs if tile.weights_first else tile.rows
+    return not (90 <= int(target.arch) < 120 and left >= 64 and tile.warps >= 4)
 
 
 def dot_options(target: platform.Target) -> dict[str, Any]:
@@ -125,55 +160,6 @@ def _described(matrix: Tensor, *block: int) -> Any:
     from triton.tools.tensor_descriptor import TensorDescriptor  # which Intel's Triton lacks
 
     return TensorDescriptor.from_tensor(matrix, list(block))
-
-
-def rows_for(count: int) -> int:
-    """The height of a tile. There are few, since each is compiled."""
-    return _FEW_ROWS if count <= _FEW_ROWS else 64 if count <= 128 else 128
-
-
-@cache
-def tile_for(
-    target: platform.Target,
-    rows: int,
-    outputs: int | None,
-    is_gated: bool,
-    itemsize: int,
-    is_long: bool,
-) -> Tile:
-    """Experts state no `outputs`. `python -m benchmarks.tiles` finds these sizes on an H200."""
-    if itemsize > 2 or target.arch == 75:  # no tensor cores, and operands of 4 bytes
-        return Tile(rows, 32, 32, 4, 2)
-    halves, room = 1 + is_gated, target.shared_bytes
-    if outputs is None:
-        tile = _EXPERT_TILES[rows]
-    elif rows == _FEW_ROWS:
-        tile = Tile(rows, 64, 128, 4, 8) if outputs > 2048 else Tile(rows, 16, 512, 2, 5)
-        # The programs share out the card's memory, so that all run at once and none is crowded.
-        # Smaller ones that start early would gather on the first processors to come free.
-        room //= min(triton.cdiv(triton.cdiv(outputs, tile.outputs), target.processors), 3)
-    elif rows == 64:
-        tile = Tile(rows, 64 if outputs > 4096 else 32, 128, 4, 6, False)
-    elif is_long and outputs >= 1024 and target.arch == 90:
-        tile = Tile(256 // halves, 128, 64, 8, 4, False, is_hopper_or_later(target))
-    else:
-        is_wide = outputs > 4096 or (is_long and outputs >= 1024)
-        width, warps = (128 // halves, 8) if is_wide else (64, 4)
-        tile = Tile(rows, width, 64, warps, 5, False, is_hopper_or_later(target))
-    if target.backend != "cuda":  # their pipelines are shallow, and go through registers
-        width = min(tile.outputs, 128 // halves)
-        tile = tile._replace(outputs=width, inputs=min(tile.inputs, 64), stages=2)
-    stages = min(tile.stages, 4)
-    while tile.inputs > 16 and _shared_bytes(tile, halves) > room:
-        is_deep = tile.stages > 3
-        shallower = tile._replace(stages=tile.stages - 1)
-        tile = shallower if is_deep else tile._replace(inputs=tile.inputs // 2, stages=stages)
-    return tile
-
-
-def _shared_bytes(tile: Tile, halves: int) -> int:
-    """Of 16-bit operands, and what the driver keeps for each program."""
-    return 2 * tile.stages * (tile.rows + halves * tile.outputs) * tile.inputs + 1024
 
 
 @triton.jit(do_not_specialize=["sharing", "count", "row_tiles", "prefetched"])
@@ -193,6 +179,10 @@ def _multiply(  # noqa: C901 (its branches are decided at compile time)
     output_step: tl.tensor,
     input_step: tl.tensor,
     prefetched: tl.tensor,
+    product_step: tl.tensor,
+    planes: tl.tuple,
+    form: tl.constexpr,
+    regrouped: tl.constexpr,
     gate: tl.constexpr,
     row_block: tl.constexpr,
     output_block: tl.constexpr,
@@ -213,7 +203,22 @@ def _multiply(  # noqa: C901 (its branches are decided at compile time)
     )
     first_line = output_tile * output_block
     if chained and not described:
-        _prefetch(weights, first_line, outputs, inputs, prefetched, gate, output_block, threads)
+        if form is None:
+            _prefetch(weights, first_line, outputs, inputs, prefetched, gate, output_block, threads)
+        else:
+            for plane in tl.static_range(5):
+                if form.lengths[plane] and not form.lengths[plane] % 4:
+                    words = prefetched * form.lengths[plane] // inputs // 4 * 4
+                    _prefetch(
+                        planes[plane],
+                        first_line,
+                        outputs,
+                        form.lengths[plane],
+                        words,
+                        gate,
+                        output_block,
+                        threads,
+                    )
     take_turn(chained)
 
     places = row_tile * row_block + tl.arange(0, row_block)
@@ -234,6 +239,9 @@ def _multiply(  # noqa: C901 (its branches are decided at compile time)
         rows += (targets // sharing).to(tl.int64)[:, None] * inputs + columns
         weights += matrix.to(tl.int64) * matrix_step + columns * input_step
         weights += tl.minimum(lines, outputs - 1).to(tl.int64)[:, None] * output_step
+    stored = matrix.to(tl.int64) * outputs * (1 if gate is None else 2) + tl.minimum(
+        lines, outputs - 1
+    )
     if weights_first:
         sums = tl.zeros((output_block, row_block), tl.float32)
     else:
@@ -242,18 +250,24 @@ def _multiply(  # noqa: C901 (its branches are decided at compile time)
     for start in range(0, inputs, input_block):
         if described:
             part = rows.load([row_tile * row_block, start])
-            tile = weights.load([first_line, start])
         else:
             inside = columns < (inputs - start if is_ragged else input_block)
             part = tl.load(rows + start, real[:, None] & inside, 0.0)
+        if form is not None:
+            tile = unpack(planes, stored, start, form, input_block, part.dtype)
+        elif described:
+            tile = weights.load([first_line, start])
+        else:
             tile = tl.load(weights + start * input_step, inside, 0.0)
-        sums = _accumulate(sums, part, tile, weights_first)
+        sums = _accumulate(sums, part, tile, weights_first, regrouped)
         if gate is not None:
-            if described:
+            if form is not None:
+                tile = unpack(planes, stored + outputs, start, form, input_block, part.dtype)
+            elif described:
                 tile = weights.load([outputs + first_line, start])
             else:
                 tile = tl.load(weights + outputs * output_step + start * input_step, inside, 0.0)
-            ups = _accumulate(ups, part, tile, weights_first)
+            ups = _accumulate(ups, part, tile, weights_first, regrouped)
 
     if weights_first:
         sums, ups = tl.trans(sums), tl.trans(ups)
@@ -268,19 +282,36 @@ def _multiply(  # noqa: C901 (its branches are decided at compile time)
         # GELU's (1 + tanh y) / 2 is the sigmoid of 2y.
         odds = 1.5957691216057308 * sums * (1 + 0.044715 * sums * sums) if gate == "gelu" else sums
         sums = sums * tl.sigmoid(odds) * ups
-    products += targets.to(tl.int64)[:, None] * outputs + lines
+    products += targets.to(tl.int64)[:, None] * product_step + lines
     tl.store(products, sums, real[:, None] & (lines < outputs))
 
 
 @triton.jit
 def _accumulate(
-    sums: tl.tensor, part: tl.tensor, tile: tl.tensor, weights_first: tl.constexpr
+    sums: tl.tensor,
+    part: tl.tensor,
+    tile: tl.tensor,
+    weights_first: tl.constexpr,
+    regrouped: tl.constexpr,
 ) -> tl.tensor:
+    if regrouped:
+        part, tile = _regrouped(part), _regrouped(tile)
     if weights_first:
         sums = tl.dot(tile, tl.trans(part), sums, "ieee")
     else:
         sums = tl.dot(part, tl.trans(tile), sums, "ieee")
     return sums
+
+
+@triton.jit
+def _regrouped(tile: tl.tensor) -> tl.tensor:
+    """Beside a `tl.join`, Triton gives each `mma.sync` every other pair of 32 inputs.
+
+    This undoes that, so that it sums 16 neighbours as `wgmma` does, and rounds as `wgmma` does.
+    """
+    height: tl.constexpr = tile.shape[0]
+    width: tl.constexpr = tile.shape[1]
+    return tile.reshape(height, width // 32, 2, 8, 2).permute(0, 1, 3, 2, 4).reshape(height, width)
 
 
 @triton.jit

@@ -1,0 +1,337 @@
+"""Unpacks a tile of a packed matrix inside a kernel. `quant/layouts.py` is its plain twin.
+
+Every step is by element, so a weight has the same bits in any tile. Decoding is bound by these
+instructions, so they are few: two neighbours share a register, and nothing passes between threads.
+
+Triton unpacks straight into the tensor cores' registers only if all that leads there is a load, a
+constant or a view. So fields are parted by `tl.join`, never by `tl.arange` or a scalar of the run.
+"""
+
+# mypy: allow-untyped-decorators
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from strata.models.pytorch import platform
+from strata.models.pytorch.quant.fields import SPAN
+from strata.models.pytorch.quant.layouts import Layout, Packed
+
+_SPAN = tl.constexpr(SPAN)
+_BOTH = tl.constexpr(0x10001)  # times a constant, for each half of a word
+_WHOLE = tl.constexpr(0x4B000000)  # 2**23 as a float32, whose last place is 1
+
+
+@dataclass(frozen=True)
+class Form:
+    """A `Layout` at one length of row, as a kernel's constant."""
+
+    values: str
+    bits: int
+    low_bits: int
+    group: int
+    scales: str
+    scale_bits: int
+    zero: int | None
+    block: int
+    has_mins: bool
+    table: tuple[int, ...]
+    """16 entries, raised by 128, in four words."""
+    spans: int
+    blocks: int
+    lengths: tuple[int, ...]
+    """The words in a row of each plane."""
+    in_pairs: bool
+    """By NVIDIA's instructions for two 16-bit floats. Otherwise it is computed in float32."""
+
+
+def planes_and_form(matrix: Packed, rows: Tensor) -> tuple[tuple[Tensor | None, ...], Form]:
+    """The arguments of `unpack`, for a product with `rows`."""
+    is_nvidia = platform.target(rows.device).backend == "cuda"
+    in_pairs = is_nvidia and rows.itemsize == 2 and not triton.knobs.runtime.interpret
+    planes = matrix.low, matrix.high, matrix.signs, matrix.groups, matrix.blocks
+    lengths = tuple(0 if plane is None else plane.shape[-1] for plane in planes)
+    return (*planes, matrix.table), _form(matrix.layout, matrix.shape[-1], lengths, in_pairs)
+
+
+@cache
+def _form(layout: Layout, inputs: int, lengths: tuple[int, ...], in_pairs: bool) -> Form:
+    given = layout._asdict() | {"table": ()}
+    if layout.values == "table":
+        raised = torch.tensor(layout.table).add(128).to(torch.uint8)
+        given |= {"table": tuple(raised.view(torch.int32).tolist()), "zero": 128}
+    return Form(
+        **given,
+        low_bits=layout.low_bits,
+        scale_bits=layout.scale_bits,
+        spans=triton.cdiv(inputs, SPAN),
+        blocks=layout.block and triton.cdiv(inputs, layout.block),
+        lengths=lengths,
+        in_pairs=in_pairs,
+    )
+
+
+@triton.jit
+def unpack(
+    planes: tl.tuple,
+    lines: tl.tensor,
+    start: tl.tensor,
+    form: tl.constexpr,
+    width: tl.constexpr,
+    dtype: tl.constexpr,
+) -> tl.tensor:
+    """`[lines, width]` from input `start`, a multiple of `width`. Past a row's end it is finite.
+
+    `lines` count through all experts, and `width` is a multiple of `SPAN`.
+    """
+    # In pairs, an integer code is read as so small a float that its scale has to make up for it.
+    is_float: tl.constexpr = form.values == "e2m1" or form.values == "e4m3"
+    gain: tl.constexpr = 1 << dtype.fp_mantissa_width - 1 if form.in_pairs and not is_float else 1
+    scale, zero, offset = _terms(planes[3], planes[4], lines, start, form, width, gain)
+    if form.values == "grid":
+        pairs = _grid_pairs(planes[0], planes[1], planes[5], lines, start, form, width)
+        pairs |= _pairs(planes[2], lines, start, form, 1, width) << 15
+    else:
+        pairs = _pairs(planes[0], lines, start, form, form.low_bits, width)
+        if form.bits > form.low_bits:
+            high = _pairs(planes[1], lines, start, form, form.bits - form.low_bits, width)
+            pairs |= high << form.low_bits
+    if form.in_pairs:
+        if form.has_mins:  # about the middle code, the rounding of a scale counts least
+            zero += 1 << form.bits - 1
+            offset = tl.fma(scale, zero * (1 / gain), offset)
+        values = _paired_values(pairs, (zero * (-1 / gain)).to(dtype), form)
+        weights = _fma(values, _spread(scale.to(dtype), width), _spread(offset.to(dtype), width))
+    else:
+        values = _values(_halves(pairs), zero, form)
+        weights = tl.fma(values, _spread(scale, width), _spread(offset, width)).to(dtype)
+    return weights
+
+
+@triton.jit
+def _values(codes: tl.tensor, zero: tl.tensor, form: tl.constexpr) -> tl.tensor:
+    """`value(code) - zero`, in float32."""
+    if form.values == "e2m1" or form.values == "e4m3":
+        values = _tiny_float(codes, form.bits)
+    elif form.values == "grid":
+        values = tl.where(codes & 0x8000 == 0, codes, -(codes & 255)).to(tl.float32)
+    else:
+        if form.values == "table":
+            first = tl.where(codes & 4 == 0, form.table[0], form.table[1])
+            second = tl.where(codes & 4 == 0, form.table[2], form.table[3])
+            codes = tl.where(codes & 8 == 0, first, second) >> (codes & 3) * 8 & 255
+        raised = (codes | _WHOLE).to(tl.float32, bitcast=True)
+        values = raised - _spread(zero + 2.0**23, codes.shape[1])
+    return values
+
+
+@triton.jit
+def _paired_values(pairs: tl.tensor, shift: tl.tensor, form: tl.constexpr) -> tl.tensor:
+    """The same, exactly, but for the gain. A code's bits are read as a subnormal 16-bit float."""
+    dtype: tl.constexpr = shift.dtype
+    height: tl.constexpr = pairs.shape[0]
+    width: tl.constexpr = 2 * pairs.shape[1]
+    factor = tl.full((height, width), 2.0**dtype.exponent_bias, dtype)
+    if form.values == "e2m1" or form.values == "e4m3":
+        sign: tl.constexpr = 1 << form.bits - 1
+        sizes = (pairs & (sign - 1) * _BOTH) << dtype.fp_mantissa_width + 1 - form.bits // 2
+        pairs = sizes | (pairs & sign * _BOTH) << 16 - form.bits
+        bias: tl.constexpr = 1 if form.bits == 4 else 7
+        factor = tl.full((height, width), 2.0 ** (dtype.exponent_bias - bias), dtype)
+    elif form.values == "integer" and form.bits == 4:  # every other step lies four bits up
+        even = tl.full((height, width // 32, 16), 2.0**dtype.exponent_bias, dtype)
+        odd = tl.full((height, width // 32, 16), 2.0 ** (dtype.exponent_bias - 4), dtype)
+        factor = tl.join(even, odd).permute(0, 1, 3, 2).reshape(height, width)
+    return _fma(_halves(pairs).to(tl.int16).to(dtype, bitcast=True), factor, _spread(shift, width))
+
+
+@triton.jit
+def _fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    kind: tl.constexpr = "bf16x2" if a.dtype == tl.bfloat16 else "f16x2"
+    code: tl.constexpr = "fma.rn." + kind + " $0, $1, $2, $3;"
+    return tl.inline_asm_elementwise(code, "=r,r,r,r", [a, b, c], a.dtype, is_pure=True, pack=2)
+
+
+@triton.jit
+def _looked_up(words: tl.tensor, form: tl.constexpr) -> tl.tensor:
+    """For each word of 4-bit codes, two words of the table's bytes."""
+    entries, sides = words & 0x77777777, words >> 1 & 0x44444444 | 0x32103210
+    entries, sides = tl.join(entries, entries >> 16), tl.join(sides, sides >> 16)
+    first = _permuted(form.table[0], form.table[1], entries)
+    second = _permuted(form.table[2], form.table[3], entries)
+    low, high = _permuted(first, second, sides).split()
+    return tl.join(_permuted(low, high, 0x5410), _permuted(low, high, 0x7632))
+
+
+@triton.jit
+def _permuted(first: tl.tensor, second: tl.tensor, choices: tl.tensor) -> tl.tensor:
+    """The bytes of two words that the four lowest nibbles of `choices` name."""
+    code: tl.constexpr = "prmt.b32 $0, $1, $2, $3;"
+    words = [first, second, choices]
+    return tl.inline_asm_elementwise(code, "=r,r,r,r", words, tl.int32, is_pure=True, pack=1)
+
+
+@triton.jit
+def _pairs(
+    plane: tl.tensor,
+    lines: tl.tensor,
+    start: tl.tensor,
+    form: tl.constexpr,
+    bits: tl.constexpr,
+    width: tl.constexpr,
+) -> tl.tensor:
+    """`[lines, width / 2]`, with a field in each half of a word. See `fields.to_spans`."""
+    height: tl.constexpr = lines.shape[0]
+    count: tl.constexpr = width // _SPAN
+    size: tl.constexpr = max(4 * bits, 8)
+    if bits == 1:
+        plane = plane.to(tl.pointer_type(tl.uint16))
+    # With the spans outermost, threads read shared memory from different banks.
+    spans = start // _SPAN + tl.arange(0, count)[:, None, None]
+    at = plane + lines[None, :, None] * (form.spans * size)
+    at += spans * size + tl.arange(0, size)[None, None, :]
+    words = tl.load(at, spans < form.spans, 0) if form.spans % count else tl.load(at)
+    if bits == 1:
+        words = _bytes_apart(words)
+    if form.in_pairs and form.values == "integer" and form.bits == 4:  # which saves two shifts
+        words = _parted(words, 8, 2)
+        pairs = tl.join(words & 0x0F * _BOTH, words & 0xF0 * _BOTH)
+    elif form.in_pairs and form.values == "table":
+        pairs = _parted(_looked_up(words, form), 8, 2) & 255 * _BOTH
+    else:
+        pairs = _parted(words, bits, min(16 // bits, 8)) & ((1 << bits) - 1) * _BOTH
+    return pairs.reshape(count, height, 4, 2, 8).permute(1, 0, 4, 3, 2).reshape(height, width // 2)
+
+
+@triton.jit
+def _grid_pairs(
+    low: tl.tensor,
+    high: tl.tensor,
+    table: tl.tensor,
+    lines: tl.tensor,
+    start: tl.tensor,
+    form: tl.constexpr,
+    width: tl.constexpr,
+) -> tl.tensor:
+    height: tl.constexpr = lines.shape[0]
+    words, _ = _words(low, lines, start, 16, form.lengths[0], width, False)
+    entries = _parted(words, 8, 4).reshape(height, width // 4) & 255
+    if form.bits > 8:
+        words, _ = _words(high, lines, start, _SPAN, form.lengths[1], width, False)
+        entries |= (_parted(words, 1, 32).reshape(height, width // 4) & 1) << 8
+    places = tl.join(2 * entries, 2 * entries + 1).reshape(height, width // 2)
+    return _bytes_apart(tl.load(table.to(tl.pointer_type(tl.uint16)) + places))
+
+
+@triton.jit
+def _terms(
+    groups: tl.tensor,
+    blocks: tl.tensor,
+    lines: tl.tensor,
+    start: tl.tensor,
+    form: tl.constexpr,
+    width: tl.constexpr,
+    gain: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Each group's whole scale times `gain`, its zero, and what is added. See `fields.to_groups`."""
+    each: tl.constexpr = min(32 // form.scale_bits, max(_SPAN // form.group, 1))
+    covered: tl.constexpr = form.group * each
+    length: tl.constexpr = (form.spans * _SPAN - 1) // covered + 1
+    is_twofold: tl.constexpr = form.has_mins or form.zero is None
+    words, others = _words(groups, lines, start, covered, length, width, is_twofold)
+    count: tl.constexpr = words.shape[1] * each
+    scale = _scales(_parted(words, 32 // each, each).reshape(lines.shape[0], count), form)
+    others = _parted(others, 32 // each, each).reshape(lines.shape[0], count)
+    others = (others & (1 << min(form.scale_bits, 8)) - 1).to(tl.uint8).to(tl.float32)
+    zero = others if form.zero is None else tl.full(scale.shape, form.zero, tl.float32)
+    offset = tl.zeros_like(scale)
+    if form.block:
+        ups, downs = _words(blocks, lines, start, form.block, form.blocks, width, form.has_mins)
+        scale *= _spread(ups.to(tl.float32, bitcast=True) * gain, count)
+        if form.has_mins:
+            offset = others * _spread(downs.to(tl.float32, bitcast=True) * -1.0, count)
+    else:
+        scale *= gain
+    return scale, zero, offset
+
+
+@triton.jit
+def _scales(fields: tl.tensor, form: tl.constexpr) -> tl.tensor:
+    if form.scales == "float32":
+        scales = fields.to(tl.float32, bitcast=True)
+    elif form.scales == "float16":
+        scales = fields.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+    elif form.scales == "bfloat16":
+        scales = (fields << 16).to(tl.float32, bitcast=True)
+    elif form.scales == "e8m0":  # whose least is subnormal
+        scales = tl.maximum((fields & 255) << 23, 1 << 22).to(tl.float32, bitcast=True)
+    elif form.scales == "e4m3":
+        scales = _tiny_float(fields, 8)
+    elif form.scales == "int8":
+        scales = fields.to(tl.int8).to(tl.float32)
+    else:
+        scales = (fields & (1 << form.scale_bits) - 1).to(tl.uint8).to(tl.float32)
+    return scales
+
+
+@triton.jit
+def _words(
+    plane: tl.tensor,
+    lines: tl.tensor,
+    start: tl.tensor,
+    covered: tl.constexpr,
+    length: tl.constexpr,
+    width: tl.constexpr,
+    is_twofold: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The words for a tile, of the `length` in a row that each serve `covered` inputs.
+
+    In a twofold plane another word follows each.
+    """
+    count: tl.constexpr = max(width // covered, 1)
+    times: tl.constexpr = 2 if is_twofold else 1
+    numbers = start // (covered * count) * (count * times) + tl.arange(0, count * times)[None, :]
+    at = plane + lines[:, None] * (length * times) + numbers
+    words = tl.load(at, numbers < length * times, 0) if length % count else tl.load(at)
+    others = words
+    if is_twofold:
+        words, others = words.reshape(lines.shape[0], count, 2).split()
+    return words, others
+
+
+@triton.jit
+def _parted(words: tl.tensor, bits: tl.constexpr, count: tl.constexpr) -> tl.tensor:
+    """Each word shifted down to each of its first `count` fields, along new last axes."""
+    for level in tl.static_range(1, 6):
+        if count >> level:
+            words = tl.join(words, words >> bits * (count >> level))
+    return words
+
+
+@triton.jit
+def _bytes_apart(halves: tl.tensor) -> tl.tensor:
+    return halves.to(tl.int32) & 255 | halves.to(tl.int32) >> 8 << 16
+
+
+@triton.jit
+def _halves(pairs: tl.tensor) -> tl.tensor:
+    return tl.join(pairs & 0xFFFF, pairs >> 16 & 0xFFFF).reshape(pairs.shape[0], 2 * pairs.shape[1])
+
+
+@triton.jit
+def _tiny_float(codes: tl.tensor, bits: tl.constexpr) -> tl.tensor:
+    """E2M1 or E4M3: the top of a float16, but for the exponent's bias."""
+    sign: tl.constexpr = 1 << bits - 1
+    half = ((codes & sign - 1) << 11 - bits // 2 | (codes & sign) << 16 - bits).to(tl.int16)
+    return half.to(tl.float16, bitcast=True).to(tl.float32) * (2**14 if bits == 4 else 2**8)
+
+
+@triton.jit
+def _spread(numbers: tl.tensor, width: tl.constexpr) -> tl.tensor:
+    height: tl.constexpr = numbers.shape[0]
+    count: tl.constexpr = numbers.shape[1]
+    return numbers[:, :, None].broadcast_to(height, count, width // count).reshape(height, width)
