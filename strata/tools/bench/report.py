@@ -1,4 +1,8 @@
-"""The results of one machine, as they are saved. docs/bench.md describes each field."""
+"""The results of one machine. A `Report` is saved as one JSON object, with these fields.
+
+`version` changes when a field is removed or changes its meaning. A reader passes over fields that
+it does not know. A figure that was not measured is null.
+"""
 
 from dataclasses import dataclass, field
 
@@ -25,7 +29,9 @@ class PeerTiming(Timing):
 @dataclass(frozen=True, kw_only=True)
 class Memory:
     scratch_bytes: int
+    """All that the backend allocates for the shape."""
     steady_allocations: int
+    """The backend's and PyTorch's, in the two windows after the first."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +45,7 @@ class Figure:
     logits_bytes: int
     strata: Timing
     read: Timing = field(default_factory=Timing)
+    """`torch.sum` over the same logits."""
     peers: list[PeerTiming] = field(default_factory=list)
     memory: Memory | None = None
 
@@ -58,6 +65,7 @@ class Run:
     driver: str | None = None
     logits_on: str
     read_gb_per_s: float | None = None
+    """`torch.sum` over 1 GiB where the logits lie, or over 256 MiB in host memory."""
     conformance: Conformance = field(default_factory=Conformance)
     figures: list[Figure]
 
@@ -74,6 +82,7 @@ class Decoding:
     new_tokens: int
     first_token_ms: float
     tokens_per_s: float
+    """Of all streams together, from when the last has begun."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,6 +103,7 @@ class Report:
     version: int = VERSION
     label: str
     created: str
+    """In UTC."""
     command: str
     system: str
     processor: str
