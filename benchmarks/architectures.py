@@ -5,20 +5,18 @@ bfloat16, seeded weights at the published shapes, greedy, no drafts. Decoding fo
 """
 
 import argparse
-import time
 
 import torch
 
 from benchmarks import captured
 from strata.config import Config
-from strata.core.request import Request
 from strata.models.pytorch.devices import Share
 from strata.models.pytorch.fallback import Fallback
 from strata.models.pytorch.placement import Placement, layout_for
 from tests.support import seeded
 
 SHAPES = ["qwen3-8b", "granite-8b", "gemma3-12b", "qwen3-30b-a3b", "glm-4.7-flash", "qwen3.5-27b"]
-PREFILL, LONG, CONTEXT = 4096, 32_768, 33_280
+LONG, CONTEXT = 32_768, 33_280
 
 
 def fallback_runner(shape):
@@ -28,31 +26,27 @@ def fallback_runner(shape):
     return Fallback(model, Placement(stages, CONTEXT, CONTEXT, layout), slots=1)
 
 
-def prefill_rate(engine, length=PREFILL):
-    engine.submit(0, Request(tokens=captured.prompt(length), max_new=1))
-    start = time.perf_counter()
-    while engine.busy:
-        engine.step()
-    return length / (time.perf_counter() - start)
-
-
 def warm_engine(shape, *, fallback=False):
-    runner = fallback_runner(shape) if fallback else captured.seeded_runner(shape, context=CONTEXT)
+    if fallback:
+        runner = fallback_runner(shape)
+    else:
+        runner = captured.seeded_runner(shape, context=CONTEXT, slots=2, pool=CONTEXT)
     engine = captured.engine_round(runner, captured.seeded_tokenizer(shape))
-    prefill_rate(engine), captured.strata_rate(engine)
+    captured.prefill_rate(engine), captured.strata_rate(engine)
     return engine
 
 
 def report(shape, engine):
     rate = captured.typical(lambda: captured.strata_rate(engine))
     share = rate * captured.bytes_read(shape) / captured.read_bandwidth()
-    prefill = captured.typical(lambda: prefill_rate(engine))
+    prefill = captured.typical(lambda: captured.prefill_rate(engine))
     print(f"{shape:16}decode {rate:6.1f}, {share:.1%} of the limit; prefill {prefill:,.0f}")
 
 
 def report_long(engine):
-    prefill, rate = prefill_rate(engine, LONG), captured.strata_rate(engine, length=LONG)
+    prefill, rate = captured.long_rates(engine, LONG)
     print(f"{'  at 32k':16}decode {rate:6.1f}; prefill {prefill:,.0f}")
+    print(f"  a stream beside a prefill of 16k: {captured.rate_beside(engine, 16_384):.1f}")
 
 
 def main():

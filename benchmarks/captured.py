@@ -79,11 +79,12 @@ def prompt(length):
     return random.choices(range(1000, 100_000), k=length)
 
 
-def strata_rate(engine, *, streams=1, length=PROMPT):
+def strata_rate(engine, *, streams=1, length=PROMPT, **request):
     """Tokens a second in all, while every stream is decoding."""
     engine.scheduler.cache.drop_all()  # engines share a model here, and so its pages
     for key in range(streams):
-        engine.submit(key, Request(tokens=prompt(length), max_new=REPLY, ignore_eos=True))
+        asked = Request(tokens=prompt(length), max_new=REPLY, ignore_eos=True, **request)
+        engine.submit(key, asked)
     moments = []
     while engine.busy:
         events = [event for _, event in engine.step()]
@@ -91,6 +92,39 @@ def strata_rate(engine, *, streams=1, length=PROMPT):
         if sum(isinstance(event, Token) for event in events) == streams:
             moments.append(time.perf_counter())
     return streams * (len(moments) - 1) / (moments[-1] - moments[0])
+
+
+def prefill_rate(engine, length=4096):
+    engine.submit(0, Request(tokens=prompt(length), max_new=1))
+    start = time.perf_counter()
+    while engine.busy:
+        engine.step()
+    return length / (time.perf_counter() - start)
+
+
+def long_rates(engine, length, **request):
+    """Of a prefill, and of the decoding that follows it."""
+    engine.submit(0, Request(tokens=prompt(length), max_new=REPLY, ignore_eos=True, **request))
+    start, moments = time.perf_counter(), []
+    while engine.busy:
+        moments += [time.perf_counter() for _, event in engine.step() if isinstance(event, Token)]
+    return length / (moments[0] - start), (len(moments) - 1) / (moments[-1] - moments[0])
+
+
+def rate_beside(engine, length):
+    """Of a running stream, while another request's prompt is read."""
+    engine.submit(0, Request(tokens=prompt(PROMPT), max_new=2000, ignore_eos=True))
+    for _ in range(5):
+        engine.step()
+    engine.submit(1, Request(tokens=prompt(length), max_new=1))
+    start, keys = time.perf_counter(), []
+    while 1 not in keys:
+        keys += [key for key, event in engine.step() if isinstance(event, Token)]
+    seconds = time.perf_counter() - start
+    engine.cancel(0)
+    while engine.busy:
+        engine.step()
+    return keys.count(0) / seconds
 
 
 def extra(engine, baseline, pairs=9):

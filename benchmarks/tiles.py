@@ -8,6 +8,7 @@ import argparse
 import multiprocessing
 import os
 from contextlib import ExitStack
+from copy import deepcopy
 from functools import cache, partial
 from itertools import product
 from types import SimpleNamespace
@@ -21,6 +22,7 @@ from strata.models.pytorch.linear import Linear
 from strata.models.pytorch.norm import Norm
 from strata.models.pytorch.ops import fused
 from strata.models.pytorch.ops.fused import attention, experts, matmul, recurrent
+from strata.models.pytorch.quant import samples
 from strata.models.pytorch.site import Site
 from strata.models.pytorch.state.attention import AttentionShape
 from strata.models.pytorch.state.kv import KvLayout
@@ -47,13 +49,21 @@ def batch_of(streams, tokens, depth):
 
 
 def tile(module, *fields):
-    return {(module, "tile_for"): lambda *_: module.Tile(*fields)}
+    names = [name for name in vars(module) if name.endswith("tile_for")]
+    return {(module, name): lambda *_, **__: module.Tile(*fields) for name in names}
 
 
-def dense(count, lines, inputs, gate):
+def weights_of(kind, *shape):
+    if kind:
+        return samples.seeded(kind, shape, torch.bfloat16, "cuda")
+    return noise(*shape) * 0.02
+
+
+def dense(count, lines, inputs, gate, kind=None):
     """Each follows a norm, as in a model, and has weights that no cache holds."""
-    copies = min(max(_UNCACHED_BYTES // (2 * lines * inputs), 2), 16)
-    layers = [Linear(noise(lines, inputs) * 0.02) for _ in range(copies)]
+    weights = weights_of(kind, lines, inputs)
+    copies = min(max(_UNCACHED_BYTES // weights.nbytes, 2), 16) if count <= 256 else 2
+    layers = [Linear(deepcopy(weights)) for _ in range(copies)]
     rows, norm = noise(count, inputs), Norm(None, 1e-6)
 
     def step(layer):
@@ -62,9 +72,9 @@ def dense(count, lines, inputs, gate):
     return [partial(step, layer) for layer in layers]
 
 
-def mixture(count):
+def mixture(count, kind=None):
     def layer():
-        matrices = [noise(128, 1536, 2048) * 0.02, noise(128, 2048, 768) * 0.02]
+        matrices = [weights_of(kind, 128, 1536, 2048), weights_of(kind, 128, 2048, 768)]
         return SimpleNamespace(matrices=matrices, biases=[None, None], gate="silu")
 
     weights, chosen = noise(count, 128).topk(8)
@@ -120,6 +130,41 @@ def matmul_cases():
             yield (dense, count, lines, inputs, gate), tiles
 
 
+def packed_tiles(count, halves):
+    if count <= 8:
+        sizes = [(64, 256, 4, 4), (32, 256, 2, 4), (32, 512, 2, 3), (16, 256, 1, 4)]
+        found = [(8, *size) for size in sizes]
+        sizes = [(32, 256, 4, 4), (32, 512, 4, 4), (16, 256, 2, 4), (16, 512, 2, 4)]
+        return found + [(8, *size, False) for size in sizes]
+    if count <= 32:
+        sizes = [(64, 256, 4, 4), (64, 128, 4, 6), (32, 256, 2, 3), (32, 256, 4, 4, False)]
+        return [(32, *size) for size in sizes] + [(16, 32, 256, 4, 4, False), (16, 64, 256, 4, 3)]
+    sizes = [(256 // halves, 128, 8, 3), (128, 128 // halves, 8 // halves, 3), (128, 64, 4, 2)]
+    sizes += [(64, 64, 4, 3), (256 // halves, 64, 4, 2)]
+    return [(rows, wide, 128, *rest, True, True) for rows, wide, *rest in sizes]
+
+
+def packed_cases():
+    for count, (lines, inputs, gate) in product((1, 32, 512, 4096), MATRICES[:4] + MATRICES[-1:]):
+        if lines < 100_000 or count <= 32:
+            tiles = {str(each): tile(matmul, *each) for each in packed_tiles(count, 1 + bool(gate))}
+            yield (dense, count, lines, inputs, gate, "Q4_K" if lines < 100_000 else "Q6_K"), tiles
+    for count in 1, 4, 32, 512, 4096:
+        sizes = [(8, 64, 256, 4, 3), (8, 32, 256, 2, 3), (8, 32, 256, 4, 4, False)]
+        sizes += [(8, 16, 256, 2, 4, False), (16, 64, 128, 4, 4)]
+        if count > 32:
+            sizes = [(32, 64, 128, 4, 3), (64, 64, 128, 4, 3), (128, 64, 128, 4, 2)]
+            sizes += [(128, 128, 128, 8, 3)]
+        yield (mixture, count, "Q4_K"), experts_tiles(sizes)
+
+
+def experts_tiles(sizes):
+    return {
+        str(each): tile(matmul, *each) | {(experts, "rows_for"): lambda _, n=each[0]: n}
+        for each in sizes
+    }
+
+
 def experts_cases():
     for count in 1, 4, 32, 512, 4096:
         sizes = [(16, 32, 256, 2, 3), (16, 64, 128, 4, 4), (16, 16, 256, 1, 4)]
@@ -128,11 +173,7 @@ def experts_cases():
             sizes = [(64, 64, 64, 4, 4), (64, 128, 64, 4, 4), (128, 64, 64, 4, 3)]
             sizes += [(128, 128, 64, 8, 4), (128, 128, 64, 8, 3), (64, 128, 64, 4, 3)]
             sizes = [(*each, False) for each in sizes]
-        tiles = {
-            str(each): tile(matmul, *each) | {(experts, "rows_for"): lambda _, n=each[0]: n}
-            for each in sizes
-        }
-        yield (mixture, count), tiles
+        yield (mixture, count), experts_tiles(sizes)
 
 
 def attention_cases():
@@ -157,6 +198,7 @@ def recur_cases():
 GROUPS = {
     "matmul": matmul_cases,
     "experts": experts_cases,
+    "packed": packed_cases,
     "attention": attention_cases,
     "recur": recur_cases,
 }
@@ -197,7 +239,8 @@ def microseconds(steps):
 
 def compile_share(groups, worker, workers):
     for (build, *arguments), tiles in all_cases(groups):
-        if share := [*tiles.values()][worker::workers]:
+        # A tile goes to the same worker in cases that are alike, and so is compiled once.
+        if share := [*tiles.values()][(worker + arguments[0]) % workers :: workers]:
             steps = build(*arguments)
             for patches in share:
                 tried(steps, patches, len)

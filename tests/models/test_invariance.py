@@ -10,7 +10,8 @@ from strata.config import MAX_WINDOW_ROWS, Config
 from strata.models.load import load_model
 from strata.models.protocol import Feed
 from strata.models.pytorch.linear import Linear
-from tests.support import seeded
+from strata.models.pytorch.quant import samples
+from tests.support import gguf_writer, seeded
 from tests.support.contract import restore, run, saved, tokens
 
 pytestmark = pytest.mark.gpu
@@ -103,6 +104,37 @@ def texts_and_logits(model):
 def test_no_schedule_changes_a_bit(case):
     model = load(case, device="cuda")
     assert differences(model, *texts_and_logits(model), COMPARISONS) == 0
+
+
+@pytest.mark.parametrize("experts", [0, 8], ids=["dense", "experts"])
+def test_no_schedule_changes_a_bit_of_a_quantised_model(experts, tmp_path):
+    contents = gguf_writer.qwen3(["Q4_K", "Q4_K", "Q4_K", "Q6_K"], experts=experts)
+    file = gguf_writer.write(tmp_path / "a.gguf", *contents)
+    model = load_model(Config(model=file, context=1216, slots=SLOTS, spare_slots=0))
+    assert differences(model, *texts_and_logits(model), COMPARISONS) == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        *((name, torch.bfloat16) for name in samples.FORMATS),
+        *((name, torch.float16) for name in ("Q4_K", "Q8_0", "IQ4_XS", "NVFP4", "FP8")),
+    ],
+    ids=str,
+)
+def test_each_layout_gives_a_row_its_product_in_the_same_bits_from_every_tile(name, dtype):
+    from strata.models.pytorch.ops import fused
+
+    weights = samples.seeded(name, (1040, 1280), dtype, "cuda")
+    rows = torch.randn(700, 1280, device="cuda", dtype=dtype)
+    rows[3, 1000] = torch.nan
+    whole = fused.project(rows, Linear(weights), None, True)
+    expected = rows.float() @ weights.unpack(torch.float32).T
+    assert torch.equal(whole.isnan(), expected.isnan()) and whole[3].isnan().all()
+    assert (whole - expected)[4:].norm() < torch.finfo(dtype).eps * expected[4:].norm()
+    for count in 1, 12, 40, 300:
+        part = fused.project(rows[-count:], Linear(weights), None, True)
+        assert torch.equal(part, whole[-count:]), count
 
 
 @pytest.mark.parametrize("case", ["dense", "delta rule and experts"])

@@ -57,9 +57,9 @@ def write(path, metadata, tensors):
     return str(path)
 
 
-def vocabulary():
+def vocabulary(size=VOCAB):
     tokens = [*CONTROLS, *sorted(ByteLevel.alphabet()), "Ġw"]
-    tokens += [f"Ġw{number}" for number in range(len(tokens), VOCAB)]
+    tokens += [f"Ġw{number}" for number in range(len(tokens), size)]
     return {
         "tokenizer.ggml.model": "gpt2",
         "tokenizer.ggml.pre": "qwen2",

@@ -86,7 +86,7 @@ def _launch(
     gate: str | None,
     choices: Choices | None,
 ) -> None:
-    *several, lines, inputs = weights.shape
+    *several, _, inputs = weights.shape
     outputs, target, size = products.shape[1], platform.target(rows.device), weights.nbytes
     heads = several[0] if several and not choices else 1
     count, choose, planes, form = len(rows) // heads, tile_for, None, None

@@ -1,6 +1,7 @@
 """The matmul's tile for a card and a shape. No choice here changes a result."""
 
 from functools import cache
+from math import ceil
 from typing import NamedTuple
 
 from strata.models.pytorch import platform
@@ -55,7 +56,7 @@ def tile_for(
         tile = Tile(rows, 64, 128, 4, 8) if outputs > 2048 else Tile(rows, 16, 512, 2, 5)
         # The programs share out the card's memory, so that all run at once and none is crowded.
         # Smaller ones that start early would gather on the first processors to come free.
-        room //= min(triton.cdiv(triton.cdiv(outputs, tile.outputs), target.processors), 3)
+        room //= min(ceil(outputs / tile.outputs / target.processors), 3)
     elif rows == 64:
         tile = Tile(rows, 64 if outputs > 4096 else 32, 128, 4, 6, False)
     elif is_long and outputs >= 1024 and target.arch == 90:

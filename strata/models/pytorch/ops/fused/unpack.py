@@ -237,7 +237,7 @@ def _terms(
     width: tl.constexpr,
     gain: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Each group's whole scale times `gain`, its zero, and what is added. See `fields.to_groups`."""
+    """Each group's scale times `gain`, its zero, and what is added. See `fields.to_groups`."""
     each: tl.constexpr = min(32 // form.scale_bits, max(_SPAN // form.group, 1))
     covered: tl.constexpr = form.group * each
     length: tl.constexpr = (form.spans * _SPAN - 1) // covered + 1
