@@ -1,47 +1,91 @@
-"""Prints docs/settings.md from the options that `strata.config` declares."""
+"""Prints docs/settings.md from the options that `strata.config` and the commands declare."""
 
+import typer
+
+from strata.cli.app import app
 from strata.config import ChatConfig, Config, ServerConfig, flag_of, variable_of
+from strata.families import FAMILIES
 
 PAGE = """\
 # Settings
 
-The flag or keyword wins over the variable. A `SWITCH` takes 1/0, true/false, on/off or yes/no in
-any case. As a flag with no value, last or before another flag, it means on, as does `--loop-break`.
-A flag that takes no value has a `--no-` form. Any other value is an error that names the setting.
+A flag or keyword wins over its variable. A `SWITCH` takes 1/0, true/false, on/off or yes/no. With
+no value, last or before another flag, it means on, as does `--loop-break`. Other flags that are
+on or off have a `--no-` form. Defaults are in brackets.
 
 ## The engine
 
-These are flags of `run`, `serve` and `engine`, and keywords of `LLM` (`--nan-guard` is
-`nan_guard`). See [models](models.md), [the engine](engine.md), [the guard](guard.md) and
-[the loop breaker](loops.md).
+Flags of `run`, `serve` and `engine`, and keywords of `LLM` (`--nan-guard` is `nan_guard`).
 
 {engine}
 
 ## Conversations
 
-These are flags of `run` and `serve`, and keywords of `LLM`. See [prompts](prompts.md).
+Flags of `run` and `serve`, and keywords of `LLM`.
 
 {chat}
 
-## The server
+The tool formats are {families}.
 
-These are flags of [`strata serve`](server.md).
+## strata serve
 
-{server}"""
+{server}
+
+{commands}
+
+## Other variables
+
+| Variable | Meaning |
+|---|---|
+| `OMP_NUM_THREADS` | CPU threads. By default, replicas divide the cores. |
+| `STRATA_CACHE_DIR` | For compiled kernels; not the same as `--cache-dir`. [~/.cache/strata] |
+| `ONEAPI_DEVICE_SELECTOR`, `PYOPENCL_CTX` | The device of the `sycl` or `opencl` sampler |
+| `MALLOC_ARENA_MAX` | Unless set, a server keeps to one heap, so that it can give memory back. |"""
+
+HEAD = ["| Flag | Meaning |", "|---|---|"]
+COMMANDS = ("run", "launch", "replay", "check", "bench", "bench compare")
+GROUPED = Config.declared() | ChatConfig.declared()
+
+
+def row(names, meaning, default):
+    shown = f"[{default}]" if default else ""
+    return f"| {', '.join(f'`{name}`' for name in names)} | {f'{meaning} {shown}'.strip()} |"
 
 
 def table(options, without=()):
-    lines = ["| Flag | Variable | Default | Meaning |", "|---|---|---|---|"]
+    lines = []
     for name, option in options.declared().items():
-        if name in without:
-            continue
-        if option.kind.hidden:
-            continue
-        flag = f"{flag_of(name)} {option.kind.metavar or ''}".strip()
-        variable = f"`{variable_of(name)}`" if option.kind.has_variable else ""
-        lines.append(f"| `{flag}` | {variable} | {option.shown_default or ''} | {option.help} |")
-    return "\n".join(lines)
+        if name not in without and not option.kind.hidden:
+            flag = f"{flag_of(name)} {option.kind.metavar or ''}".strip()
+            names = [flag, variable_of(name)] if option.kind.has_variable else [flag]
+            lines.append(row(names, option.help, option.shown_default))
+    return "\n".join(HEAD + lines)
 
 
-server = table(ServerConfig, without=ChatConfig.declared())
-print(PAGE.format(engine=table(Config), chat=table(ChatConfig), server=server))
+def section(name):
+    """A command's own flags, and the names of those that it takes from the engine's."""
+    command, lines, shared = typer.main.get_command(app), [], []
+    for word in name.split():
+        command = command.commands[word]
+    for flag in command.params:
+        if flag.param_type_name != "option":
+            continue
+        if flag.name in GROUPED and GROUPED[flag.name].help in flag.help:
+            shared.append(f"`{flag.opts[0]}`")
+            continue
+        spelled = f"{flag.opts[0]} {flag.metavar or ''}".strip()
+        default = flag.show_default if isinstance(flag.show_default, str) else flag.default
+        lines.append(row(filter(None, [spelled, flag.envvar]), flag.help or "", default))
+    also = f"\n\nFor `--model` it also takes {', '.join(shared)}." if name == "bench" else ""
+    return f"## strata {name}\n\n" + "\n".join(HEAD + lines) + also
+
+
+print(
+    PAGE.format(
+        engine=table(Config),
+        chat=table(ChatConfig),
+        families=", ".join(f"`{name}`" for name in sorted(FAMILIES)),
+        server=table(ServerConfig, without=ChatConfig.declared()),
+        commands="\n\n".join(map(section, COMMANDS)),
+    )
+)

@@ -40,12 +40,16 @@ def measure(
     ] = None,
     rows: Annotated[
         list[int] | None,
-        typer.Option(metavar="N", help="Repeatable.", show_default="1, 4, 32; on a GPU also 256"),
+        typer.Option(
+            metavar="N", help="Rows a call. Repeatable.", show_default="1, 4, 32; on a GPU also 256"
+        ),
     ] = None,
     model: Annotated[
         str | None, typer.Option(metavar="NAME", help="Time this model's prefill and decoding too.")
     ] = None,
-    prompt_tokens: Annotated[int, typer.Option(metavar="N", help="For --model.")] = 128,
+    prompt_tokens: Annotated[
+        int, typer.Option(metavar="N", help="For --model: a stream's prompt.")
+    ] = 128,
     depth: Annotated[
         list[int] | None,
         typer.Option(
@@ -60,7 +64,13 @@ def measure(
     ] = None,
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", metavar="FILE", show_default="strata-bench-TIME.json"),
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="FILE",
+            help="The results.",
+            show_default="strata-bench-TIME.json",
+        ),
     ] = None,
 ) -> None:
     """Time the kernels on every backend, beside their peers, and save the results."""

@@ -24,7 +24,7 @@ def command(
     ] = "strong",
     form: Annotated[
         Literal["auto", "json", "ids", "text"],
-        typer.Option("--format", help="What the files hold."),
+        typer.Option("--format", help="What the files hold: auto, json, ids or text."),
     ] = "auto",
     loop_break_min: Annotated[
         str | None, typer.Option(metavar="N", help="The fewest repeated tokens that make a loop.")

@@ -1,4 +1,4 @@
-"""The arithmetic that every backend repeats bit for bit; docs/sampling.md explains it.
+"""The arithmetic that every backend repeats bit for bit; see docs/internals/sampler.md.
 
 Floats meet only in single, exactly rounded float32 steps. source/recipe.h is the device's side,
 and gets its constants from here.

@@ -22,7 +22,7 @@ class Sampler:
 
     `stream` is a CUDA or HIP stream or its handle; for a PyTorch tensor it defaults to PyTorch's
     current one. The other keywords are `history`, `prompt`, `reply`, `mask`, `ban`, `ban_bias`,
-    `allow_neg_inf` and `logprobs`, described in docs/sampling.md.
+    `allow_neg_inf` and `logprobs`, described in docs/internals/sampler.md.
     """
 
     def __init__(self, backend: str | None = None, *, nan_guard: bool | None = None) -> None:

@@ -9,14 +9,14 @@ import torch
 from strata import LoopBreaker, NonFiniteError, Sampling
 from tests.support import seeded
 
-PAGE = Path(__file__).parents[2] / "docs" / "own-stack.md"
+PAGE = Path(__file__).parents[2] / "docs" / "internals" / "sampler.md"
 
 
 @pytest.fixture(scope="module")
 def decode():
     example = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)[-1]
     names = {}
-    exec(example.partition("\nname = ")[0], names)
+    exec(example, names)
     return names["decode"]
 
 

@@ -15,7 +15,7 @@ from strata.cli.app import _with_bare_switches, app, main
 from tests.support import seeded
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def blocks(page, language):
@@ -64,10 +64,26 @@ def test_commands_parse(words):
     command.make_context(command.name, words)
 
 
+def leads_somewhere(page, link):
+    name, _, anchor = link.partition("#")
+    target = page.parent / (name or page.name)
+    if not anchor or not target.exists():
+        return target.exists()
+    headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.M)
+    return anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text("utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    links = re.findall(r"\]\((?!https?:)([^)]+)", page.read_text("utf-8"))
+    assert [link for link in links if not leads_somewhere(page, link)] == []
+
+
+def test_the_code_names_pages_that_exist():
+    sources = [*ROOT.glob("strata/**/*.py"), *ROOT.glob("tests/**/*.py"), *ROOT.glob("ci/*.sh")]
+    text = "".join(source.read_text("utf-8") for source in sources)
+    named = set(re.findall(r"docs/[\w/-]+\.md", text))
+    assert named and [name for name in named if not (ROOT / name).exists()] == []
 
 
 def test_the_settings_page_is_current():
@@ -77,7 +93,9 @@ def test_the_settings_page_is_current():
 
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text("utf-8")
-    assert [page.name for page in PAGES[2:] if f"(docs/{page.name})" not in readme] == []
+    assert [
+        page for page in PAGES[2:] if f"({page.relative_to(ROOT).as_posix()})" not in readme
+    ] == []
 
 
 def test_every_public_name_is_there_and_documented():

@@ -1,7 +1,15 @@
 """Arguments as bare text between tags: Qwen's XML, GLM, Seed-OSS, MiniMax, DeepSeek's DSML.
 
-Nothing is escaped, so a value may hold any marker. What follows a marker decides whether it is one;
-docs/tools.md has the rules.
+Nothing is escaped, so a value may hold any marker. What follows a marker decides whether it is one:
+
+- A closing tag ends a value only if a new argument's tag or the call's end follows, and no further
+  closing tag follows that end before the next call. The tag of an earlier argument is text. The
+  same argument twice in a row makes no call.
+- A value may show whole calls. One that shows a call's beginning and never its end makes no call:
+  it reads the same as a turn that ended inside the value.
+- A tag inside a value starts the next argument only if that is declared and given nowhere else, no
+  closing tag in the value answers it, and it is required, or its text is of another type than
+  string, or the value before it is a single line.
 """
 
 import re
