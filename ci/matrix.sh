@@ -6,7 +6,7 @@
 # The longest first. The two that install into the base environment are kept far apart.
 quicker=(opencl browser wheel nvrtc oclgrind hiprtc ocloc numpy workflow)
 if [ $# = 0 ]; then
-  set -- triton gguf formats architectures sycl-gpu-paths sycl ray dialects "${quicker[@]}"
+  set -- triton gguf quantisers formats architectures sycl-gpu-paths sycl ray dialects "${quicker[@]}"
 elif [ "$1" = --quick ]; then
   export QUICK=1
   set -- triton gguf "${quicker[@]}"

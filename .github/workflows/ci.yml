@@ -37,7 +37,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        cell: [million, opencl, sycl, sycl-gpu-paths, oclgrind, dialects, nvrtc, hiprtc, ocloc, triton, architectures, gguf, formats, ray, browser, wheel, workflow]
+        cell: [million, opencl, sycl, sycl-gpu-paths, oclgrind, dialects, nvrtc, hiprtc, ocloc, triton, architectures, gguf, quantisers, formats, ray, browser, wheel, workflow]
     steps:
       - uses: actions/checkout@v4
       - uses: ./.github/actions/install

@@ -341,7 +341,7 @@ def test_a_head_that_passes_its_trial_takes_the_stages_operators(as_on_a_gpu, ca
     ("broken", "fault", "said"),
     [
         ("attend", crashing, "attend was tried for it and Triton failed .*no kernel"),
-        ("gate", lambda *given: -plain.gate(*given), "gate .* results are wrong"),
+        ("project", lambda *given: -plain.project(*given), "project .* results are wrong"),
         ("follow", crashing, r"it failed \(RuntimeError: no kernel for that\)"),
     ],
 )

@@ -1,7 +1,5 @@
 """Checkpoints that each format's own library makes are read to the values that it gives them."""
 
-import json
-import shutil
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
 
 from strata.config import Config
 from strata.models.load import load_model
@@ -20,31 +17,9 @@ from strata.models.pytorch.quant.stored import Stored
 from strata.models.pytorch.runner import Runner
 from tests.support import seeded
 from tests.support.contract import run, tokens
+from tests.support.quantised import SHAPES, config_of, save, tensors_of
 
 pytestmark = pytest.mark.quantisers
-
-WIDE = {"hidden_size": 256, "intermediate_size": 384, "head_dim": 64, "num_hidden_layers": 2}
-WIDE |= {"num_attention_heads": 4, "initializer_range": 0.04}
-SHAPES = {
-    "qwen3": WIDE,
-    "moe": WIDE | {"moe_intermediate_size": 128},
-    "gpt-oss": WIDE | {"layer_types": ["sliding_attention", "full_attention"]},
-}
-
-
-def tensors_of(folder):
-    return {n: t for file in folder.glob("*.safetensors") for n, t in load_file(file).items()}
-
-
-def config_of(folder):
-    return json.loads((folder / "config.json").read_text())
-
-
-def write(source, folder, tensors, quantisation):
-    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors*"))
-    save_file({n: t.contiguous() for n, t in tensors.items()}, folder / "model.safetensors")
-    added = {"quantization_config": quantisation} if quantisation else {}
-    (folder / "config.json").write_text(json.dumps(config_of(source) | added))
 
 
 def layers_in(tensors, ending="_proj.weight"):
@@ -112,7 +87,7 @@ def by_autoawq(group, source, folder):
         tensors |= packed.state_dict(prefix=f"{layer}.")
         found = dequantize_gemm(packed.qweight, packed.qzeros, packed.scales, 4, group)
         values[f"{layer}.weight"] = found.T
-    write(source, folder, tensors, AwqConfig(q_group_size=group).to_transformers_dict())
+    save(source, folder, tensors, AwqConfig(q_group_size=group).to_transformers_dict())
     return values
 
 
@@ -123,7 +98,7 @@ def by_transformers(scales, source, folder):
     names = [f"{layer}.weight" for layer in layers_in(tensors)]
     quantise = Fp8Quantize(SimpleNamespace(quantization_config=config))
     tensors |= quantise.convert({name: tensors[name] for name in names})
-    write(source, folder, tensors, config.to_dict())
+    save(source, folder, tensors, config.to_dict())
     read = transformers.AutoModelForCausalLM.from_pretrained
     model = read(folder, dtype=torch.float32)  # with no GPU it unpacks
     return unfused(model, names)
@@ -171,7 +146,7 @@ def as_gpt_oss(_, source, folder):
         blocks = tensors[f"{name}_blocks"] = packed._quantized_data.view(*weight.shape[:2], -1, 16)
         scales = tensors[f"{name}_scales"] = scales.view(blocks.shape[:-1])
         values[name] = convert_moe_packed_tensors(blocks, scales)
-    write(source, folder, tensors, transformers.Mxfp4Config().to_dict())
+    save(source, folder, tensors, transformers.Mxfp4Config().to_dict())
     return values
 
 
@@ -218,7 +193,7 @@ def test_a_checkpoint_has_its_librarys_values(case, tmp_path, monkeypatch):
         rounding = 2 * torch.finfo(expected.dtype).eps if "NVFP4" in case else 0
         torch.testing.assert_close(found.to(expected.dtype), expected, rtol=rounding, atol=0)
 
-    write(source, tmp_path / "unpacked", whole, None)
+    save(source, tmp_path / "unpacked", whole, None)
     read = transformers.AutoModelForCausalLM.from_pretrained
     ids = tokens(12)
     expected = read(tmp_path / "unpacked", dtype=torch.float32)(torch.tensor([ids])).logits

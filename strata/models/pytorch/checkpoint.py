@@ -2,17 +2,17 @@
 
 import copy
 import json
+import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from transformers import modeling_utils
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, logging
 from transformers.utils.hub import cached_file
@@ -91,6 +91,13 @@ def read_weights(config: Any, options: Config, dtype: torch.dtype, devices: dict
             f"the weights of {options.model} do not match its config.json: {len(bad)} tensors "
             f"are missing or of another shape, such as {min(bad)}"
         )
+    # transformers skips a method that it does not know, and takes FP8 codes for weights.
+    scaled = {re.sub("_scale(_inv)?$", "", name) for name in report["unexpected_keys"]}
+    if unscaled := {name for name in scaled & model.state_dict().keys() if name.endswith("weight")}:
+        raise ModelError(
+            f"cannot load {options.model}: {min(unscaled)} has scales, but config.json names no "
+            "quantisation that transformers knows"
+        )
     return model.requires_grad_(False)
 
 
@@ -99,24 +106,53 @@ def filled_at_random(report: dict[str, Any]) -> set[str]:
     return {*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])}
 
 
-def read_tensors(options: Config, is_wanted: Callable[[str], bool]) -> dict[str, torch.Tensor]:
-    """Some of the tensors of a safetensors checkpoint. Only their shards are fetched."""
-    find = partial(
-        cached_file,
-        _source(options),
-        _raise_exceptions_for_missing_entries=False,
-        _raise_exceptions_for_connection_errors=False,
-    )
-    tensors: dict[str, torch.Tensor] = {}
+def quantisation_of(config: Any, options: Config) -> dict[str, Any] | None:
+    for part in config, config.get_text_config():
+        if given := getattr(part, "quantization_config", None):
+            return given if isinstance(given, dict) else dict(given.to_dict())
+    # NVIDIA's Model Optimizer used to leave config.json as it was.
+    return {"quant_method": "modelopt"} if _find(options, "hf_quant_config.json") else None
+
+
+def shards(options: Config, is_wanted: Callable[[str], bool] = bool) -> list[str]:
+    """The safetensors files that may hold the wanted tensors. Only those are fetched."""
+    if whole := _find(options, SAFE_WEIGHTS_NAME):
+        return [whole]
+    if not (index := _find(options, SAFE_WEIGHTS_INDEX_NAME)):
+        return []
     with _explained(options):
-        files = [find(SAFE_WEIGHTS_NAME)]
-        if not files[0] and (index := find(SAFE_WEIGHTS_INDEX_NAME)):
-            shards = json.loads(Path(index).read_bytes())["weight_map"]
-            files = [find(shard) for shard in {shards[name] for name in filter(is_wanted, shards)}]
-        for file in filter(None, files):
-            with safe_open(file, "pt") as opened:
-                tensors |= {n: opened.get_tensor(n) for n in filter(is_wanted, opened.keys())}
-    return tensors
+        homes = json.loads(Path(index).read_bytes())["weight_map"]
+        names = sorted({homes[name] for name in filter(is_wanted, homes)})
+    found = {name: _find(options, name) for name in names}
+    if missing := [name for name in names if not found[name]]:
+        raise ModelError(f"cannot load {options.model}: {missing[0]} is missing or out of reach")
+    return [*filter(None, found.values())]
+
+
+def opened(file: str, origin: str) -> Any:
+    try:
+        return safe_open(file, "pt")
+    except (SafetensorError, OSError) as error:
+        raise ModelError(
+            f"cannot load {origin}: {Path(file).name} is truncated or damaged ({error})"
+        ) from None
+
+
+def read_tensors(options: Config, is_wanted: Callable[[str], bool]) -> dict[str, torch.Tensor]:
+    """Some of the tensors of a safetensors checkpoint."""
+    files = [opened(file, options.model) for file in shards(options, is_wanted)]
+    with _explained(options):
+        return {name: f.get_tensor(name) for f in files for name in filter(is_wanted, f.keys())}
+
+
+def _find(options: Config, name: str) -> str | None:
+    with _explained(options):
+        return cached_file(
+            _source(options),
+            name,
+            _raise_exceptions_for_missing_entries=False,
+            _raise_exceptions_for_connection_errors=False,
+        )
 
 
 @contextmanager

@@ -1,6 +1,8 @@
 """From options to a runner: the fast path where it is shown to be right, else the fallback."""
 
 import logging
+import re
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,7 +12,7 @@ import torch
 from torch import nn
 
 from strata.config import Config
-from strata.errors import InputError, OutOfMemoryError
+from strata.errors import InputError, ModelError, OutOfMemoryError
 from strata.models.protocol import Model
 from strata.models.pytorch import checkpoint, mtp_weights, parity
 from strata.models.pytorch.assembly import Plan, assemble, state_versions, warn_of_no_mtp
@@ -20,6 +22,7 @@ from strata.models.pytorch.fallback import Fallback
 from strata.models.pytorch.ops import plain
 from strata.models.pytorch.placement import Cost, Footprint, Placement, layout_for, place
 from strata.models.pytorch.platform import free_bytes
+from strata.models.pytorch.quant.pretrained import Quantised
 from strata.models.pytorch.site import Operators, Site
 from strata.models.pytorch.state.kv import KvLayout
 from strata.models.pytorch.structure import NotFast, layers_of, text_only, towers, weight_bytes
@@ -62,16 +65,17 @@ class _Pretrained(NamedTuple):
             return checkpoint.read_weights(self.config, self.options, dtype, devices)
 
     def read_mtp(self, outline: Any) -> nn.ModuleDict | None:
-        return mtp_weights.read(outline, self.options)
+        return mtp_weights.read(outline, partial(checkpoint.read_tensors, self.options))
 
 
 def load_model(options: Config) -> Model:
     shares = read_shares(options)
     config = checkpoint.read_config(options)
     dtype = read_dtype(options.dtype, [share.device for share in shares], config)
+    quantisation = checkpoint.quantisation_of(config, options)
     try:
-        if getattr(config, "quantization_config", None):
-            raise NotFast("it is quantised")
+        if quantisation:
+            return load_fast(Quantised(config, quantisation, options), dtype, shares, options)
         return load_fast(_Pretrained(config, options), dtype, shares, options)
     except NotFast as refusal:
         reason = str(refusal)
@@ -80,8 +84,16 @@ def load_model(options: Config) -> Model:
     outline = checkpoint.outline(config, options, dtype)
     # transformers' cache grows as it goes, so it has no pool to fill the card with.
     planned = replace(options, memory_share=None)
-    placement = _place(outline, shares, planned, partial(_estimated_costs, outline))
-    model = checkpoint.read_weights(config, options, dtype, _device_map(outline, placement))
+    scale = _weight_scale(outline, options) if quantisation else 1
+    placement = _place(outline, shares, planned, partial(_estimated_costs, outline, scale))
+    try:
+        model = checkpoint.read_weights(config, options, dtype, _device_map(outline, placement))
+    except ModelError as error:
+        if not quantisation or isinstance(error, OutOfMemoryError):
+            raise
+        raise ModelError(
+            f"{str(error).rstrip('.')}. It is left to transformers because {reason}"
+        ) from error
     _log.warning(
         f"{options.model} runs through transformers' own cache, uncaptured and one slot at "
         f"a time, because {reason}"
@@ -170,7 +182,7 @@ def _with_mtp(costs: _Costs, survey: Survey, dtype: torch.dtype, layout: KvLayou
     return [*others, last._replace(per_token=last.per_token + added)]
 
 
-def _estimated_costs(outline: Any, layout: KvLayout) -> list[Cost]:
+def _estimated_costs(outline: Any, scale: float, layout: KvLayout) -> list[Cost]:
     """As if each layer that is not recurrent had the config's K/V heads."""
     config = outline.config.get_text_config()
     fields = config.to_dict()  # an attribute would refuse to answer, if it differs between layers
@@ -183,7 +195,6 @@ def _estimated_costs(outline: Any, layout: KvLayout) -> list[Cost]:
         size = given("head_dim") or outline.get_input_embeddings().weight.shape[1] // heads
         kv_heads = given("num_key_value_heads") or heads
         per_token = 2 * kv_heads * layout.head_bytes(size, outline.dtype)
-    scale = _weight_scale(getattr(outline.config, "quantization_config", None), outline.dtype)
     costs = []
     for layer in layers_of(outline)[1]:
         is_recurrent = any(isinstance(module, nn.Conv1d) for module in layer.modules())
@@ -191,9 +202,18 @@ def _estimated_costs(outline: Any, layout: KvLayout) -> list[Cost]:
     return costs
 
 
-def _weight_scale(quantisation: Any, dtype: torch.dtype) -> float:
-    """Methods state their width in many ways. Assume a narrow one, so as to refuse none wrongly."""
-    return 0.5 / dtype.itemsize if quantisation else 1
+def _weight_scale(outline: Any, options: Config) -> float:
+    """The layers' size in a quantised checkpoint, over their size in the outline."""
+    prefix, layers = layers_of(outline)
+    if not (files := checkpoint.shards(options)):
+        return 0.5 / int(outline.dtype.itemsize)  # a narrow guess, so as to refuse none wrongly
+    # A tower's layers have such names too, but not as many bytes.
+    numbered, sizes = re.compile(rf"(.*{prefix.rpartition('.')[2]})\.(\d+)\."), Counter[str]()
+    for file in (checkpoint.opened(name, options.model) for name in files):
+        for name in file.keys():  # noqa: SIM118
+            if (found := numbered.match(name)) and int(found[2]) < len(layers):
+                sizes[found[1]] += file.get_tensor(name).nbytes  # which maps it, and reads nothing
+    return max(sizes.values(), default=0) / weight_bytes(layers)
 
 
 def _device_map(

@@ -5,13 +5,12 @@ model with one layer, so they are loaded as one: then its loader stacks the expe
 """
 
 import copy
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
 
-from strata.config import Config
 from strata.models.pytorch import checkpoint
 
 _LAYER, _NORM = "model.layers.0.", "model.norm."
@@ -36,17 +35,20 @@ _PREFIXES = {
 }
 _SHARED = ("embed_tokens.weight", "head.weight")  # the model's own serve, so copies are not read
 
+ReadTensors: TypeAlias = Callable[[Callable[[str], bool]], Mapping[str, Tensor]]
+"""Gives those of a checkpoint's tensors whose names pass a test."""
+
 
 class UnfitHead(Exception):
     """Says why a head cannot be used, as a clause that follows "because"."""
 
 
-def read(model: Any, options: Config) -> nn.ModuleDict | None:
+def read(model: Any, read_tensors: ReadTensors) -> nn.ModuleDict | None:
     """In host memory. `model` needs no weights."""
     if not (prefixes := _prefixes(model)):
         return None
-    tensors = checkpoint.read_tensors(
-        options, lambda name: name.startswith(tuple(prefixes)) and not name.endswith(_SHARED)
+    tensors = read_tensors(
+        lambda name: name.startswith(tuple(prefixes)) and not name.endswith(_SHARED)
     )
     return modules_of(tensors, model)
 

@@ -14,6 +14,7 @@ from strata.models.pytorch.batch import LONGEST_WINDOW, Batch, Span
 from strata.models.pytorch.experts import ACTIVATIONS, Experts, Routing
 from strata.models.pytorch.linear import Linear
 from strata.models.pytorch.norm import Norm
+from strata.models.pytorch.quant.layouts import unpacked
 from strata.models.pytorch.reference import without_gpu_packages
 from strata.models.pytorch.state.attention import Attention, Rotation
 from strata.models.pytorch.state.kv import LayerKv, quantised
@@ -42,7 +43,7 @@ def add_up(rows: Tensor) -> Tensor:
 
 def project(rows: Tensor, linear: Linear, gate: str | None = None, is_wide: bool = False) -> Tensor:
     if is_wide and rows.dtype != torch.float32:
-        return functional.linear(rows.float(), linear.weight.float())
+        return functional.linear(rows.float(), unpacked(linear.weight, torch.float32))
     if gate is None:
         return linear(rows)
     gates, up = linear(rows).chunk(2, dim=-1)

@@ -36,7 +36,7 @@ class Method(NamedTuple):
 
 def method_of(config: Mapping[str, Any]) -> Method:
     """Raises `NotFast` for what the readers here would misread."""
-    name = str(config.get("quant_method") or config.get("method")).lower()
+    name = str(config.get("quant_method") or config.get("method") or "an unnamed method").lower()
     if name not in _READERS:
         raise NotFast(f"it is quantised by {name}, which the fast path does not read")
     variant = config.get("checkpoint_format") or config.get("version") or config.get("format")

@@ -294,12 +294,7 @@ def pack(
         has_mins=mins is not None,
         table=tuple(map(int, table)),
     )
-    for term in scales, zero, mins:
-        if isinstance(term, Tensor) and term.shape != (*codes.shape[:-1], scales.shape[-1]):
-            raise ValueError(f"scales or zeros {[*term.shape]} do not suit codes {[*codes.shape]}")
-    for floats in [codes] * (values == "e4m3") + [scales] * (layout.scales == "e4m3"):
-        if not floats.is_meta and (floats.view(torch.uint8) & 127 == 127).any():
-            raise ValueError("it holds NaN")  # which a kernel would take for a number
+    _check_terms(layout, codes, scales, zero, mins)
     write, low_bits = fields.to_words if is_grid else fields.to_spans, layout.low_bits
     words = [fields.to_groups(scales, layout.scale_bits, layout.group)]
     if isinstance(zero, Tensor):  # each as wide as its scale
@@ -323,6 +318,15 @@ def pack(
     if columns is not None:
         tensors["columns"] = columns.to(codes.device, torch.int32)
     return Packed(layout, inputs, dtype, tensors)
+
+
+def _check_terms(layout: Layout, codes: Tensor, scales: Tensor, *others: object) -> None:
+    for term in scales, *others:
+        if isinstance(term, Tensor) and term.shape != (*codes.shape[:-1], scales.shape[-1]):
+            raise ValueError(f"scales or zeros {[*term.shape]} do not suit codes {[*codes.shape]}")
+    for floats in [codes] * (layout.values == "e4m3") + [scales] * (layout.scales == "e4m3"):
+        if not floats.is_meta and (floats.view(torch.uint8) & 127 == 127).any():
+            raise ValueError("it holds NaN")  # which a kernel would take for a number
 
 
 def _sharing(inputs: int, scales: Tensor, given: int | None = None) -> int:

@@ -4,14 +4,13 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from strata.errors import ModelError
+from strata.models.pytorch import checkpoint
 from strata.models.pytorch.quant import formats
 from strata.models.pytorch.quant.layouts import UnfitGroups, Weight, moved
 from strata.models.pytorch.structure import NotFast
@@ -42,13 +41,7 @@ class Stored:
         self._homes: dict[str, Any] = {}
         self._meta: dict[str, Weight] = {}
         for file in files:
-            try:
-                opened = safe_open(file, "pt")
-            except (SafetensorError, OSError) as error:
-                raise ModelError(
-                    f"{Path(file).name} of {origin} is cut short or damaged ({error}): "
-                    "download it again"
-                ) from None
+            opened = checkpoint.opened(file, origin)
             self._homes |= dict.fromkeys(opened.keys(), opened)
         self.parts: dict[str, dict[str, str]] = defaultdict(dict)
         """For each weight, the names of its tensors in the checkpoint, by what they are."""

@@ -1,0 +1,12 @@
+#!/usr/bin/env bash
+# Quantised safetensors checkpoints, made and unpacked by each format's own library.
+. "$(dirname "$0")/cell.sh"
+
+torch=$("$python" -c 'from importlib.metadata import version; print(version("torch"))')
+use_packages quantisers "torch==$torch" llmcompressor==0.15.0 nvidia-modelopt==0.49.0 \
+  defuser device-smi logbar protobuf pypcre threadpoolctl tokenicer torchao zstandard
+# These two ask for another PyTorch and for Triton, and need neither on the CPU.
+"$python" -m pip install --quiet --disable-pip-version-check --no-compile --no-deps \
+  gptqmodel==7.7.0 autoawq==0.2.9
+
+pytest -m quantisers tests/quantisers "$@"
