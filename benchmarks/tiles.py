@@ -248,14 +248,7 @@ def compile_share(groups, worker, workers):
             torch.cuda.empty_cache()
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("groups", nargs="+", choices=GROUPS)
-    parser.add_argument("--jobs", type=int, default=os.cpu_count())
-    arguments = parser.parse_args()
-    groups, jobs = tuple(arguments.groups), arguments.jobs
-    with multiprocessing.get_context("fork").Pool(jobs) as pool:
-        pool.starmap(compile_share, [(groups, worker, jobs) for worker in range(jobs)])
+def time_cases(groups):
     for (build, *shape), tiles in all_cases(groups):
         steps = build(*shape)
         found = {name: tried(steps, patches, microseconds) for name, patches in tiles.items()}
@@ -265,6 +258,17 @@ def main():
         print(f"{build.__name__}{tuple(shape)}: {usual:.1f}; {'; '.join(best)}", flush=True)
         del steps, found, ranked
         torch.cuda.empty_cache()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("groups", nargs="+", choices=GROUPS)
+    parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    arguments = parser.parse_args()
+    groups, jobs = tuple(arguments.groups), arguments.jobs
+    with multiprocessing.get_context("fork").Pool(jobs) as pool:
+        pool.starmap(compile_share, [(groups, worker, jobs) for worker in range(jobs)])
+    time_cases(groups)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import functools
 import tempfile
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +11,10 @@ import torch
 from strata.config import Config
 from strata.models.load import load_model
 from strata.models.pytorch import platform, trial
+from strata.models.pytorch.linear import Linear
 from strata.models.pytorch.platform import Stream, Target
+from strata.models.pytorch.quant import samples
+from strata.models.pytorch.quant.layouts import join
 from tests.support import mtp, seeded
 
 pytestmark = [pytest.mark.triton, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
@@ -98,6 +102,36 @@ def test_each_operator_agrees_with_its_twin(case):
     assert (
         max(each.error for each in findings) < trial.TOLERANCES[getattr(torch, CASES[case][2])] / 5
     )
+
+
+@pytest.mark.parametrize("name", samples.FORMATS)
+def test_each_layout_unpacks_to_its_twins_weights(name):
+    from strata.models.pytorch.ops import fused
+
+    inputs = 512 if samples.FORMATS[name].get("block") else 288  # which ends inside a span
+    weights, picks = samples.seeded(name, (9, inputs), torch.float32), torch.eye(inputs)[::3]
+    with interpreted(SMALL):
+        found = fused.project(picks, Linear(weights))
+    torch.testing.assert_close(found, weights.unpack().T[::3], atol=1e-7, rtol=1e-6)
+
+
+@pytest.mark.parametrize("names", [("Q4_K", "Q4_K"), ("Q4_K", "Q6_K"), ("GPTQ, act-order",) * 2])
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_packed_experts_agree_with_their_unpacked_copies(names, tokens):
+    from strata.models.pytorch.ops import fused
+
+    up = join([samples.seeded(name, (3, 128, 256), torch.float32) for name in names])
+    matrices = [up, samples.seeded("MXFP4", (3, 16, 128), torch.float32)]
+    rows, (weights, chosen) = torch.randn(tokens, 256), torch.rand(tokens, 3).topk(2)
+    biases = [torch.randn(3, 256), torch.randn(3, 16)]
+    with interpreted(SMALL):
+        found, expected = (
+            fused.mix_experts(
+                rows, chosen, weights, SimpleNamespace(matrices=each, biases=biases, gate="silu")
+            )
+            for each in (matrices, [matrix.unpack() for matrix in matrices])
+        )
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
 def test_the_cases_reach_every_kernel(unreached):

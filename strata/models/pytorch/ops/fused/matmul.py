@@ -146,8 +146,8 @@ def _is_regrouped(target: platform.Target, tile: Tile, itemsize: int) -> bool:
     """Whether Triton multiplies with `mma.sync`, which needs `_regrouped` beside `unpack`."""
     if target.backend != "cuda" or itemsize > 2 or target.arch == 75:
         return False
-    left = tile.outputs if tile.weights_first else tile.rows
-    return not (90 <= int(target.arch) < 120 and left >= 64 and tile.warps >= 4)
+    left, right = (tile.outputs, tile.rows) if tile.weights_first else (tile.rows, tile.outputs)
+    return not (90 <= int(target.arch) < 120 and left >= 64 and right >= 16 and tile.warps >= 4)
 
 
 def dot_options(target: platform.Target) -> dict[str, Any]:

@@ -194,7 +194,7 @@ def _pairs(
     spans = start // _SPAN + tl.arange(0, count)[:, None, None]
     at = plane + lines[None, :, None] * (form.spans * size)
     at += spans * size + tl.arange(0, size)[None, None, :]
-    words = tl.load(at, spans < form.spans, 0) if form.spans % count else tl.load(at)
+    words = tl.load(at, spans < form.spans, 0) if form.spans * _SPAN % width else tl.load(at)
     if bits == 1:
         words = _bytes_apart(words)
     if form.in_pairs and form.values == "integer" and form.bits == 4:  # which saves two shifts
@@ -296,7 +296,8 @@ def _words(
     times: tl.constexpr = 2 if is_twofold else 1
     numbers = start // (covered * count) * (count * times) + tl.arange(0, count * times)[None, :]
     at = plane + lines[:, None] * (length * times) + numbers
-    words = tl.load(at, numbers < length * times, 0) if length % count else tl.load(at)
+    is_ragged: tl.constexpr = length // count * count < length
+    words = tl.load(at, numbers < length * times, 0) if is_ragged else tl.load(at)
     others = words
     if is_twofold:
         words, others = words.reshape(lines.shape[0], count, 2).split()
