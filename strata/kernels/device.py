@@ -10,22 +10,15 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from strata.kernels.arrays import HOST, ITEM_BYTES, View
-from strata.kernels.cache import cached
-from strata.kernels.dlpack import relocate
+from strata.kernels.arrays import HOST as HOST
+from strata.kernels.arrays import ITEM_BYTES as ITEM_BYTES
+from strata.kernels.arrays import View
+from strata.kernels.cache import cached as cached
+from strata.kernels.dlpack import relocate as relocate
 from strata.kernels.window import Array
 
-__all__ = [
-    "HOST",
-    "ITEM_BYTES",
-    "Array",
-    "Buffer",
-    "Device",
-    "Vendor",
-    "View",
-    "cached",
-    "relocate",
-]
+# The other names that are passed on above serve Strata's own backends, and may change.
+__all__ = ["Array", "Buffer", "Device", "Vendor", "View"]
 
 
 class Buffer(Protocol):
