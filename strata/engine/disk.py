@@ -35,7 +35,9 @@ _HEADER = struct.Struct("<8sIIQ40x")
 _OWN_NAME = re.compile(r"[0-9a-f]{64}\.(page|state)(?P<unfinished>\.[0-9a-f]{16}\.tmp)?")
 _ABANDONED_NS = 600 * 10**9  # after this long, an unfinished file's writer was killed
 _STEP_NS = 1000
-_SWEEP_SHARE = 16  # 1 in this of the limit is freed at once, and written between two counts
+# 1 in this of the limit is freed at once, and written between two counts. So each further writer
+# may take the folder past its limit by that much.
+_SWEEP_SHARE = 16
 
 
 class Disk:

@@ -84,11 +84,6 @@ class Pair:
         )
         return head.norm(rows)
 
-    def head_logits(self, ids):
-        """`[len(ids), vocab]`. Row p is the first draft's, if token p is the last."""
-        ids = torch.tensor([ids])
-        return self.model.lm_head(self.head_states(ids, self.hidden_states(ids)[:, :-1]))[0].numpy()
-
     def draft_logits(self, ids, count=1, *, unknown=()):
         """`[count, vocab]`, for greedy drafts after `ids`. `unknown` positions read zeros."""
         ids, rows = torch.tensor([ids]), []

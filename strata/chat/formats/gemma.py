@@ -88,6 +88,7 @@ class _Objects(Literals):
         raise Broken
 
     def _follows_string(self, depth: int) -> Wait[bool]:
+        """A quote token ends a string only before the next key or the end of the object."""
         scan, closer = self.scan, self._family.closer
         if depth > 1:
             return (yield from scan.sees(",", "}", "]", ":"))

@@ -88,6 +88,7 @@ class Tree(Syntax):
             draft.write('"')
         elif (yield from scan.sees(end)) and not types & {"array", "object"}:
             yield from scan.passes(end)
+            # Null and the empty string are written alike, so the schema decides.
             draft.write("null" if types and "string" not in types else '""')
         elif (yield from scan.sees(self._tags.key)):
             has_items = yield from scan.sees(self._tags.key.replace("$key", _ITEM), end)
