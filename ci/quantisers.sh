@@ -9,4 +9,6 @@ use_packages quantisers "torch==$torch" llmcompressor==0.15.0 nvidia-modelopt==0
 "$python" -m pip install --quiet --disable-pip-version-check --no-compile --no-deps \
   gptqmodel==7.7.0 autoawq==0.2.9
 
+export GPTQMODEL_CPU_WORKERS=2 # with two cores its default is fewer than it needs
+export GPTQMODEL_DISABLE_PACK_EXT=1 TORCHDYNAMO_DISABLE=1 # compiling would take minutes
 pytest -m quantisers tests/quantisers "$@"

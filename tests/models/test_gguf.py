@@ -22,9 +22,10 @@ from strata.models.protocol import Feed
 from strata.models.pytorch import loading
 from strata.models.pytorch.gguf import reading
 from strata.models.pytorch.gguf.blocks import FLOATS, READERS
-from strata.models.pytorch.quant.layouts import unpacked
+from strata.models.pytorch.quant.layouts import Packed, unpacked
 from strata.text import load_tokenizer
 from tests.support import gguf_writer as writer
+from tests.support import seeded
 from tests.support.contract import run, tokens
 
 KINDS = [*READERS, *FLOATS]
@@ -120,6 +121,29 @@ def test_memory_is_planned_from_the_packed_sizes(file, monkeypatch):
     monkeypatch.setattr(loading, "free_bytes", lambda _: size)
     with pytest.raises(OutOfMemoryError, match="does not fit"):
         load(file, device="cpu")
+
+
+@pytest.mark.parametrize("experts", [0, 4], ids=["dense", "moe"])
+def test_q4_k_is_never_unpacked_and_takes_little_more_than_its_file(experts, tmp_path, monkeypatch):
+    file = writer.write(tmp_path / "a.gguf", *writer.qwen3(["Q4_K"], experts=experts, layers=1))
+    monkeypatch.delattr(Packed, "unpack")
+    size = sum(each.nbytes for each in read_header(Path(file)).tensors.values())
+    with closing(load(file, device="cpu")) as model:
+        assert size <= model.weight_bytes <= 1.12 * size
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("kv_dtype", ["auto", "int8"])
+def test_nan_is_not_rounded_away(contents, file, kv_dtype, device, tmp_path):
+    """In the KV cache, and in one lane of an activation. llama.cpp can lose both."""
+    with closing(load(file, device=device, kv_dtype=kv_dtype)) as model:
+        assert np.isfinite(run(model, Feed(0, tokens(9), 1))).all()
+        seeded.poison(model, position=3)
+        assert np.isnan(run(model, Feed(0, [11], 1))).all()
+    norm = {"blk.0.attn_norm.weight": np.where(np.arange(256) == 77, np.nan, ONES)}
+    poisoned = writer.write(tmp_path / "a.gguf", contents[0], contents[1] | norm)
+    with closing(load(poisoned, device=device, kv_dtype=kv_dtype)) as model:
+        assert np.isnan(run(model, Feed(0, [11], 1))).all()
 
 
 Q = "blk.0.attn_q.weight"

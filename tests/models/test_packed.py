@@ -76,6 +76,14 @@ def test_a_matrix_is_little_larger_than_in_its_file_and_its_meta_form_as_large(n
     assert pack(**on_meta).nbytes == size
 
 
+@pytest.mark.parametrize("name", samples.FORMATS)
+def test_nan_in_one_input_reaches_every_output_of_its_row_alone(name):
+    rows = torch.ones(2, 256)
+    rows[1, 77] = torch.nan
+    products = Linear(samples.seeded(name, (8, 256), torch.float32))(rows)
+    assert products[0].isfinite().all() and products[1].isnan().all()
+
+
 def test_layers_of_different_formats_join_in_any_order():
     parts = [nn.Linear(256, outputs, bias=outputs == 4) for outputs in (8, 4, 6, 2)]
     for part, name in zip(parts, ("Q4_K", "Q4_K", "Q6_K"), strict=False):

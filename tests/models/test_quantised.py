@@ -143,7 +143,7 @@ def test_a_terminal_shows_progress(tmp_path, monkeypatch, capsys):
 
 def test_scales_are_never_dropped(tmp_path):
     packed, floats = write("FP8", "qwen3", tmp_path)
-    with pytest.raises(ModelError, match=r"weight has scales, but config\.json names no"):
+    with pytest.raises(ModelError, match="would ignore the scales of model"):
         load(edited(packed, quantization_config=None))
     packed, floats = write("NVFP4", "qwen3", tmp_path / "older")
     older = edited(packed, quantization_config=None)

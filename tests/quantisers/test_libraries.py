@@ -1,6 +1,8 @@
 """Checkpoints that each format's own library makes are read to the values that it gives them."""
 
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -8,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from huggingface_hub import snapshot_download
 
 from strata.config import Config
 from strata.models.load import load_model
@@ -15,8 +18,10 @@ from strata.models.protocol import Feed
 from strata.models.pytorch.quant.formats import method_of
 from strata.models.pytorch.quant.stored import Stored
 from strata.models.pytorch.runner import Runner
+from strata.text import load_tokenizer
 from tests.support import seeded
 from tests.support.contract import run, tokens
+from tests.support.gguf_files import SMOL
 from tests.support.quantised import SHAPES, config_of, save, tensors_of
 
 pytestmark = pytest.mark.quantisers
@@ -58,10 +63,16 @@ def by_llmcompressor(scheme, source, folder):
     }
 
 
-def by_gptqmodel(options, source, folder):
+def by_gptqmodel(*arguments):
+    """In a process of its own, since it replaces classes of transformers."""
+    with ProcessPoolExecutor(1, get_context("fork")) as pool:
+        return pool.submit(with_gptqmodel, *arguments).result()
+
+
+def with_gptqmodel(options, source, folder):
     from gptqmodel import BACKEND, GPTQModel, QuantizeConfig
 
-    config = QuantizeConfig(device="cpu", offload_to_disk=False, **options)
+    config = QuantizeConfig(device="cpu", offload_to_disk=False, act_group_aware=False, **options)
     model = GPTQModel.load(str(source), config)
     model.quantize(calibration(), backend=BACKEND.TORCH)
     model.save(str(folder))
@@ -150,12 +161,12 @@ def as_gpt_oss(_, source, folder):
     return values
 
 
-ACT_ORDER = {"bits": 4, "group_size": 32, "desc_act": True, "act_group_aware": False}
+ACT_ORDER = {"bits": 4, "group_size": 32, "desc_act": True}
 CASES = {
     **{
         f"compressed-tensors {scheme} {kind}": (kind, partial(by_llmcompressor, scheme))
         for kind, schemes in {
-            "qwen3": "W4A16 W4A16_ASYM W8A16 W8A8 FP8_DYNAMIC FP8_BLOCK MXFP4A16 NVFP4A16",
+            "qwen3": "W4A16 W4A16_ASYM W8A16 W8A8 FP8_DYNAMIC FP8_BLOCK MXFP8A16 MXFP4A16 NVFP4A16",
             "moe": "W4A16 FP8_BLOCK NVFP4A16",
         }.items()
         for scheme in schemes.split()
@@ -200,3 +211,23 @@ def test_a_checkpoint_has_its_librarys_values(case, tmp_path, monkeypatch):
     runner = load_model(Config(model=str(folder), device="cpu", dtype="float32"))
     assert isinstance(runner, Runner)
     np.testing.assert_allclose(run(runner, Feed(0, ids, 4)), expected[0, -4:].detach(), atol=2e-4)
+
+
+@pytest.mark.parametrize(("scheme", "is_fast"), [("W4A16_ASYM", True), ("W3A16", False)])
+def test_a_trained_model_gives_the_logits_of_transformers_and_the_library(
+    scheme, is_fast, tmp_path
+):
+    """What the fast path does not read still runs, through the library."""
+    from compressed_tensors.quantization import preset_name_to_scheme
+    from llmcompressor import model_free_ptq
+
+    source = snapshot_download(SMOL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    groups = preset_name_to_scheme(scheme, ["Linear"])
+    groups.weights.group_size = 64  # its width is 576
+    model_free_ptq(source, str(tmp_path), groups, ignore=["lm_head", "re:.*embed.*"], device="cpu")
+    ids = load_tokenizer(tmp_path).encode("The capital of France is Paris, and that of Italy is")
+    original = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    expected = original(torch.tensor([ids])).logits[0, -4:].detach()
+    model = load_model(Config(model=str(tmp_path), device="cpu", context=64))
+    assert isinstance(model, Runner) == is_fast
+    np.testing.assert_allclose(run(model, Feed(0, ids, 4)), expected, atol=2e-3)

@@ -95,8 +95,8 @@ def read_weights(config: Any, options: Config, dtype: torch.dtype, devices: dict
     scaled = {re.sub("_scale(_inv)?$", "", name) for name in report["unexpected_keys"]}
     if unscaled := {name for name in scaled & model.state_dict().keys() if name.endswith("weight")}:
         raise ModelError(
-            f"cannot load {options.model}: {min(unscaled)} has scales, but config.json names no "
-            "quantisation that transformers knows"
+            f"cannot load {options.model}: transformers would ignore the scales of "
+            f"{min(unscaled)}, given the quantisation that config.json names"
         )
     return model.requires_grad_(False)
 
