@@ -84,6 +84,12 @@ def test_nan_in_one_input_reaches_every_output_of_its_row_alone(name):
     assert products[0].isfinite().all() and products[1].isnan().all()
 
 
+def test_every_fp8_code_has_its_value():
+    codes = torch.tensor([[code for code in range(256) if code & 127 != 127]], dtype=torch.uint8)
+    packed = pack(codes, torch.ones(1, 1), bits=8, values="e4m3")
+    assert torch.equal(packed.unpack(), codes.view(torch.float8_e4m3fn).float())
+
+
 def test_layers_of_different_formats_join_in_any_order():
     parts = [nn.Linear(256, outputs, bias=outputs == 4) for outputs in (8, 4, 6, 2)]
     for part, name in zip(parts, ("Q4_K", "Q4_K", "Q6_K"), strict=False):

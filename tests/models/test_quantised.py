@@ -59,8 +59,9 @@ def edited(folder, tensors=None, **fields):
 
 
 @pytest.mark.parametrize(("name", "kind"), CASES)
-def test_a_checkpoint_gives_the_logits_of_its_floats(name, kind, tmp_path):
+def test_a_checkpoint_gives_the_logits_of_its_floats(name, kind, tmp_path, caplog):
     assert_matches(*write(name, kind, tmp_path))
+    assert "is slow on the CPU" in caplog.text
 
 
 @pytest.mark.gpu

@@ -131,17 +131,20 @@ def unfused(model, names):
 def by_modelopt(recipe, source, folder):
     import modelopt.torch.quantization as quantisation
     from modelopt.torch.export import export_hf_checkpoint
-    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+    from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
 
     model = transformers.AutoModelForCausalLM.from_pretrained(source)
-    quantisation.quantize(model, getattr(quantisation, recipe), None)
+    quantisation.quantize(model, getattr(quantisation, recipe), lambda m: m(**calibration()[0]))
     export_hf_checkpoint(model, export_dir=folder)
     stored, values = tensors_of(folder), {}
     for layer in layers_in(originals := tensors_of(source)):
         parts, shape = parts_of(stored, layer), originals[f"{layer}.weight"].shape
-        values[f"{layer}.weight"] = NVFP4QTensor(shape, torch.float32, parts["weight"]).dequantize(
-            scale=parts["weight_scale"], double_scale=parts["weight_scale_2"], block_sizes={-1: 16}
-        )
+        kind, more = FP8QTensor, {}
+        if "weight_scale_2" in parts:
+            kind = NVFP4QTensor
+            more = {"double_scale": parts["weight_scale_2"], "block_sizes": {-1: 16}}
+        packed = kind(shape, torch.float32, parts["weight"])
+        values[f"{layer}.weight"] = packed.dequantize(scale=parts["weight_scale"], **more)
     return values
 
 
@@ -180,6 +183,7 @@ CASES = {
     "block FP8": ("qwen3", partial(by_transformers, "float")),
     "block FP8 moe": ("moe", partial(by_transformers, "ue8m0")),
     "Model Optimizer NVFP4": ("qwen3", partial(by_modelopt, "W4A16_NVFP4_CFG")),
+    "Model Optimizer FP8": ("qwen3", partial(by_modelopt, "FP8_DEFAULT_CFG")),
     "MXFP4 gpt-oss": ("gpt-oss", partial(as_gpt_oss, None)),
 }
 

@@ -75,7 +75,7 @@ def load_model(options: Config) -> Model:
     quantisation = checkpoint.quantisation_of(config, options)
     try:
         if quantisation:
-            return load_fast(Quantised(config, quantisation, options), dtype, shares, options)
+            return _load_packed(Quantised(config, quantisation, options), dtype, shares, options)
         return load_fast(_Pretrained(config, options), dtype, shares, options)
     except NotFast as refusal:
         reason = str(refusal)
@@ -99,6 +99,18 @@ def load_model(options: Config) -> Model:
         f"a time, because {reason}"
     )
     return Fallback(model, placement, options.slots)
+
+
+def _load_packed(
+    source: Checkpoint, dtype: torch.dtype, shares: list[Share], options: Config
+) -> Model:
+    model = load_fast(source, dtype, shares, options)
+    if any(share.device.type == "cpu" for share in shares):
+        _log.warning(
+            f"{options.model} is slow on the CPU, which unpacks its weights for each pass: "
+            "use the model unquantised, or a GGUF file of it"
+        )
+    return model
 
 
 def load_fast(

@@ -37,14 +37,20 @@ def to_spans(fields: Tensor, bits: int) -> Tensor:
     halves of a pair lie in the two halves of a word, where one instruction reaches both.
     """
     steps = min(16 // bits, 8)
-    spans = padded(fields, SPAN).reshape(-1, 8 // steps, steps, 2, 4, 2)
-    return to_words(spans.permute(0, 4, 3, 1, 5, 2).reshape(*fields.shape[:-1], -1), bits)
+    spans = _permuted(padded(fields, SPAN), (8 // steps, steps, 2, 4, 2), (3, 2, 0, 4, 1))
+    return to_words(spans, bits)
 
 
 def from_spans(words: Tensor, bits: int) -> Tensor:
     steps = min(16 // bits, 8)
-    spans = from_words(words, bits).reshape(-1, 4, 2, 8 // steps, 2, steps)
-    return spans.permute(0, 3, 5, 2, 1, 4).reshape(*words.shape[:-1], -1)
+    return _permuted(from_words(words, bits), (4, 2, 8 // steps, 2, steps), (2, 4, 1, 0, 3))
+
+
+def _permuted(fields: Tensor, shape: tuple[int, ...], axes: tuple[int, ...]) -> Tensor:
+    """Within each span. On the CPU a gather is ten times as fast as a copy by such short axes."""
+    order = torch.arange(SPAN, device=fields.device).view(shape).permute(axes).flatten()
+    spans = fields.reshape(-1, SPAN)
+    return spans.gather(1, order.expand_as(spans)).view(fields.shape)
 
 
 def to_groups(fields: Tensor, bits: int, group: int) -> Tensor:

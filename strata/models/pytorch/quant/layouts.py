@@ -20,7 +20,7 @@ from strata.models.pytorch.quant import fields
 Values: TypeAlias = Literal["integer", "e2m1", "e4m3", "table", "grid"]
 
 GRID_WIDTH = 4
-_SLAB = 2**24  # weights that are unpacked at a time
+_SLAB, _CPU_SLAB = 2**24, 2**20  # weights that are unpacked at a time
 _MOST_RUNS = 8
 _SCALES = {
     torch.float32: "float32",
@@ -95,7 +95,7 @@ class Matrix(nn.Module):
 
     def forward(self, rows: Tensor, bias: Tensor | None = None) -> Tensor:
         """The plain product, which unpacks a slab at a time."""
-        step, products = max(1, _SLAB // self.shape[1]), []
+        step, products = max(1, (_CPU_SLAB if rows.is_cpu else _SLAB) // self.shape[1]), []
         for start in range(0, self.shape[0], step):
             slab = slice(start, start + step)
             weight = unpacked(self.rows(slab), rows.dtype)
@@ -186,7 +186,9 @@ class Packed(Matrix):
         if layout.values == "e2m1":  # the top of a float16, but for the exponent's bias
             bits = codes.short()
             return ((bits & 7) << 9 | (bits & 8) << 12).view(torch.float16).float() * 2**14
-        return (codes.view(torch.float8_e4m3fn) if layout.values == "e4m3" else codes).float()
+        if layout.values == "e4m3":  # likewise, since the CPU is slow to cast them
+            return (codes.view(torch.int8).short() << 7 & ~0x4000).view(torch.float16).float() * 256
+        return codes.float()
 
     def _by_group(self, which: int, dtype: torch.dtype) -> Tensor:
         layout = self.layout
