@@ -22,6 +22,7 @@ from strata.models.pytorch.linear import Linear
 from strata.models.pytorch.norm import Norm
 from strata.models.pytorch.ops import fused
 from strata.models.pytorch.ops.fused import attention, experts, matmul, recurrent
+from strata.models.pytorch.platform import Target
 from strata.models.pytorch.quant import samples
 from strata.models.pytorch.site import Site
 from strata.models.pytorch.state.attention import AttentionShape
@@ -34,6 +35,7 @@ MATRICES = [
     *[(5120, 2048, None), (2048, 4096, None), (128, 2048, None), (151936, 4096, None)],
 ]
 HEADS = [(32, 8, 128), (32, 4, 128), (24, 4, 256)]
+HOPPER = Target("cuda", 90, 232_448)
 _UNCACHED_BYTES = 300 * 2**20
 
 
@@ -126,22 +128,21 @@ def matmul_tiles(rows, halves):
 def matmul_cases():
     for count, (lines, inputs, gate) in product((1, 64, 256, 4096), MATRICES):
         if lines < 100_000 or count <= 64:
-            tiles = matmul_tiles(matmul.rows_for(count), 1 + bool(gate))
+            tiles = matmul_tiles(matmul.rows_for(HOPPER, count, False), 1 + bool(gate))
             yield (dense, count, lines, inputs, gate), tiles
 
 
 def packed_tiles(count, halves):
+    """Sizes are of lines, which a gate shares between its halves."""
     if count <= 8:
-        sizes = [(64, 256, 4, 4), (32, 256, 2, 4), (32, 512, 2, 3), (16, 256, 1, 4)]
-        found = [(8, *size) for size in sizes]
-        sizes = [(32, 256, 4, 4), (32, 512, 4, 4), (16, 256, 2, 4), (16, 512, 2, 4)]
-        return found + [(8, *size, False) for size in sizes]
-    if count <= 32:
-        sizes = [(64, 256, 4, 4), (64, 128, 4, 6), (32, 256, 2, 3), (32, 256, 4, 4, False)]
-        return [(32, *size) for size in sizes] + [(16, 32, 256, 4, 4, False), (16, 64, 256, 4, 3)]
-    sizes = [(256 // halves, 128, 8, 3), (128, 128 // halves, 8 // halves, 3), (128, 64, 4, 2)]
-    sizes += [(64, 64, 4, 3), (256 // halves, 64, 4, 2)]
-    return [(rows, wide, 128, *rest, True, True) for rows, wide, *rest in sizes]
+        found = [(8, 64, 256, 4, 3), (8, 32, 512, 2, 3), (8, 32, 512, 4, 3, False)]
+    elif count <= 32:
+        found = [(32, 64, 256, 4, 3), (32, 128, 256, 8, 3), (32, 64, 512, 4, 3)]
+    else:
+        sizes = [(256, 128, 8, 3), (128, 128, 8, 3), (128, 64, 4, 2), (128, 64, 4, 3)]
+        sizes += [(128, 128, 4, 2), (128, 256, 8, 3)]
+        found = [(rows, lines, 128, *rest, True, count > 640) for rows, lines, *rest in sizes]
+    return [(rows, lines // halves, *rest) for rows, lines, *rest in found]
 
 
 def packed_cases():
@@ -151,16 +152,15 @@ def packed_cases():
             yield (dense, count, lines, inputs, gate, "Q4_K" if lines < 100_000 else "Q6_K"), tiles
     for count in 1, 4, 32, 512, 4096:
         sizes = [(8, 64, 256, 4, 3), (8, 32, 256, 2, 3), (8, 32, 256, 4, 4, False)]
-        sizes += [(8, 16, 256, 2, 4, False), (16, 64, 128, 4, 4)]
         if count > 32:
             sizes = [(32, 64, 128, 4, 3), (64, 64, 128, 4, 3), (128, 64, 128, 4, 2)]
-            sizes += [(128, 128, 128, 8, 3)]
+            sizes += [(128, 64, 128, 8, 3)]
         yield (mixture, count, "Q4_K"), experts_tiles(sizes)
 
 
 def experts_tiles(sizes):
     return {
-        str(each): tile(matmul, *each) | {(experts, "rows_for"): lambda _, n=each[0]: n}
+        str(each): tile(matmul, *each) | {(experts, "rows_for"): lambda *_, n=each[0]: n}
         for each in sizes
     }
 
@@ -189,7 +189,7 @@ def attention_cases():
 def recur_cases():
     names = "_VALUE_BLOCK", "_SCAN_WARPS", "_SCAN_STAGES"
     for tokens in 1, 4, 4096:
-        sizes = [*product((4, 8, 16), (1,), (1, 4, 8)), (16, 2, 6), (32, 2, 6), (32, 4, 6)]
+        sizes = [*product((8, 16), (1,), (1, 3, 6)), (16, 2, 4)]
         patches = ({(recurrent, n): v for n, v in zip(names, s, strict=True)} for s in sizes)
         yield (recurring, tokens), dict(zip(map(str, sizes), patches, strict=True))
 

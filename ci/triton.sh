@@ -13,7 +13,7 @@ fi
 python=$base
 use_packages triton --upgrade triton # 3.6's interpreter does not run beside NumPy 2.4
 TRITON_INTERPRET=1 pytest -m triton tests/fused/test_interpreter.py
-cards="sm_86 or gfx1100"
+cards="(sm_86 or gfx1100) and not every_layout"
 pytest -m triton tests/fused/test_compile.py -k "$([ "${1:-}" = all ] || echo "$cards")"
 
 if [ "${1:-}" = all ]; then

@@ -11,7 +11,9 @@ import pytest
 import torch
 
 from strata.models.pytorch import platform, specimens, trial
+from strata.models.pytorch.linear import Linear
 from strata.models.pytorch.platform import Target
+from strata.models.pytorch.quant import samples
 
 pytestmark = pytest.mark.triton
 
@@ -55,8 +57,8 @@ def calls_at(dtype):
     return calls
 
 
-@functools.cache
-def compiled_for(card):
+def compiled(card, calls):
+    """The kernels that some calls launch. Each is an operator's name and its arguments."""
     import triton
 
     from strata.models.pytorch.ops import fused
@@ -64,18 +66,28 @@ def compiled_for(card):
     kernels, run = set(), triton.JITFunction.run
 
     def compile_only(self, *arguments, **options):
-        kernels.add((specimen, run(self, *arguments, **options | {"warmup": True})))
+        kernels.add(run(self, *arguments, **options | {"warmup": True}))
 
-    target, _, dtype = CARDS[card]
     with pytest.MonkeyPatch.context() as patch, torch.inference_mode():
         patch.setattr(triton.runtime.driver, "_active", AbsentCard(card))
         patch.setattr(triton.JITFunction, "run", compile_only)
-        patch.setattr(platform, "target", lambda device: target)
-        for specimen, calls in calls_at(dtype).items():  # noqa: B007 (`compile_only` reads it)
-            for name in calls:
-                for arguments in calls[name]:
-                    getattr(fused, name)(*arguments)
+        patch.setattr(platform, "target", lambda device: CARDS[card][0])
+        for name, arguments in calls:
+            getattr(fused, name)(*arguments)
     return kernels
+
+
+@functools.cache
+def compiled_for(card):
+    return {
+        (specimen, kernel)
+        for specimen, calls in calls_at(CARDS[card][2]).items()
+        for kernel in compiled(card, [(name, each) for name in calls for each in calls[name]])
+    }
+
+
+def spills_of(kernel):
+    return sum(map(int, re.findall(r"\.vgpr_spill_count: +(\d+)", kernel.asm.get("amdgcn", ""))))
 
 
 @pytest.mark.parametrize("card", CARDS)
@@ -83,8 +95,7 @@ def test_kernels_fit_the_card(card):
     unfit, spilling = set(), set()
     assert compiled_for(card)
     for specimen, kernel in compiled_for(card):
-        counts = re.findall(r"\.vgpr_spill_count: +(\d+)", kernel.asm.get("amdgcn", ""))
-        shared, spills = kernel.metadata.shared, sum(map(int, counts))
+        shared, spills = kernel.metadata.shared, spills_of(kernel)
         print(f"{card} {specimen} {kernel.name}: {shared} bytes shared, {spills} spills")
         is_wide = specimen in WIDE and kernel.name == "_attend_part"
         if shared > CARDS[card][0].shared_bytes:
@@ -93,6 +104,19 @@ def test_kernels_fit_the_card(card):
             spilling.add((specimen, kernel.name, spills))
     assert unfit <= UNFIT.get(card, set())
     assert not spilling
+
+
+@pytest.mark.parametrize("card", CARDS)
+def test_every_layout_fits_the_card(card):
+    """In a window's tile and in a long chunk's."""
+    (target, _, dtype), faults = CARDS[card], []
+    for name in samples.FORMATS:
+        linear = Linear(samples.seeded(name, (256, 1024), dtype))
+        calls = [("project", (torch.zeros(n, 1024, dtype=dtype), linear)) for n in (1, 700)]
+        for kernel in compiled(card, calls):
+            if kernel.metadata.shared > target.shared_bytes or spills_of(kernel) > MOST_SPILLS:
+                faults.append((name, kernel.metadata.shared, spills_of(kernel)))
+    assert faults == []
 
 
 def test_the_specimens_reach_every_kernel(unreached):

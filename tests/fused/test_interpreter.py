@@ -36,7 +36,7 @@ CASES = {
     "hybrid": ("hybrid", layers("linear_attention", "full_attention"), "float32", 13, SMALL),
     "sliding": ("sliding", FEW_HEADS, "float32", 21, SMALL),
     "8 bits": ("qwen3", FEW_HEADS | {"kv_dtype": "int8"}, "float32", 40, SMALL),
-    "chunk": ("qwen3", FEW_HEADS | {"head_dim": 256}, "float16", trial.CHUNK, SMALL),
+    "chunk": ("qwen3", FEW_HEADS | {"head_dim": 256}, "float16", 135, SMALL),
     "soft cap": ("gemma2", FEW_HEADS | layers("full_attention"), "float32", 5, SMALL),
     "shared keys": ("gemma4", FEW_HEADS | SHARING, "float32", 5, SMALL),
     "sinks": ("gpt-oss", layers("sliding_attention"), "float32", 17, SMALL),
@@ -78,8 +78,9 @@ def interpreted(target, split=16):
         patch.setattr(InterpreterBuilder, "create_splat", splat_keeping_truth)
         patch.setattr(platform, "target", lambda device: target)
         # So that short texts cross splits, and longer splits too.
-        for name, value in ("_SHORTEST_SPLIT", split), ("_DOUBLING", 1):
+        for name, value in ("_SHORTEST_SPLIT", split), ("_DOUBLING", 1), ("_FEW_SPLITS", 1):
             patch.setattr(f"strata.models.pytorch.ops.fused.attention.{name}", constexpr(value))
+        patch.setattr("strata.models.pytorch.ops.fused.attention._MERGED_SPLITS", 2)
         yield launched
 
 
@@ -90,7 +91,7 @@ def tried(case):
     options = {"device": "cpu", "dtype": dtype, "kv_dtype": changes.get("kv_dtype", "auto")}
     with tempfile.TemporaryDirectory() as folder:
         runner = load_model(Config(model=seeded.write(kind, folder, **shape), **options))
-    with interpreted(target, 64 if chunk > 64 else 16) as launched:
+    with interpreted(target, 32 if chunk > 64 else 16) as launched:
         return trial.fuse(runner, runner.parts[0], capture=False, chunk=chunk), launched
 
 
@@ -145,8 +146,9 @@ class Replaying(Stream):
         super().__init__(device)
         self.steps = {}
 
-    def run(self, step, inputs, shape=None):
-        return super().run(self.steps.setdefault(shape, step) if shape else step, inputs)
+    def run(self, step, inputs, shape=None, *amend):
+        step = self.steps.setdefault(shape, step) if shape else step
+        return super().run(step, inputs, None, *amend)
 
 
 @pytest.mark.parametrize(

@@ -31,10 +31,13 @@ def test_a_capture_that_fails_loses_only_the_graphs(caplog, may_fall_back):
     feed = Feed(0, tokens(3), 3)
     expected = run(model, feed, kept=[0])
     operators = model.parts[0].site.operators
-    gate = operators.gate
-    operators.gate = lambda rows, name: (rows.sum().item(), gate(rows, name))[
-        1
-    ]  # waits for the GPU
+    project = operators.project
+
+    def waiting(rows, *others):
+        rows.sum().item()
+        return project(rows, *others)
+
+    operators.project = waiting
     for _ in range(3):
         np.testing.assert_array_equal(run(model, feed, kept=[0]), expected)
     assert caplog.text.count("a graph capture failed") == 1

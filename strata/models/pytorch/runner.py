@@ -29,7 +29,7 @@ from strata.models.pytorch.platform import Handoff, describe, hardware, laid_out
 from strata.models.pytorch.stage import Stage, Work
 
 # Raise it with any change to an operator's rounding, or to the layout of pages or snapshots.
-_ARITHMETIC_VERSION = 3
+_ARITHMETIC_VERSION = 4
 _TRAILER = struct.Struct("<qq")  # of a snapshot: its length, and its pending drafts
 
 

@@ -7,11 +7,14 @@ from typing import Any
 
 import torch
 import transformers
+from torch import nn
 
 from strata.config import Config
 from strata.models.pytorch import checkpoint, platform, trial
 from strata.models.pytorch.assembly import FUSIONS, Plan, assemble_plain
 from strata.models.pytorch.placement import GPU_PAGE, Placement
+from strata.models.pytorch.quant import samples
+from strata.models.pytorch.quant.filling import put
 from strata.models.pytorch.runner import Runner
 from strata.models.pytorch.state.kv import KvLayout
 from strata.models.pytorch.survey import Survey
@@ -82,6 +85,11 @@ SPECIMENS["Qwen3.5, int8"] = SPECIMENS["Qwen3.5"] | {
     "num_hidden_layers": 1,
     "layer_types": ["full_attention"],
 }
+SPECIMENS["Qwen3 MoE, 4 bits"] = SPECIMENS["Qwen3 MoE"] | {
+    "hidden_size": 512,
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+}
 
 
 def build(name: str, device: torch.device, dtype: torch.dtype) -> Runner:
@@ -90,6 +98,8 @@ def build(name: str, device: torch.device, dtype: torch.dtype) -> Runner:
     with torch.random.fork_rng([]), checkpoint.reporting(progress=False):
         torch.default_generator.manual_seed(0)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    if "4 bits" in name:
+        _quantise(model, dtype)
     layout = KvLayout(
         page_tokens=GPU_PAGE,
         max_chunk=_CONTEXT,
@@ -100,6 +110,15 @@ def build(name: str, device: torch.device, dtype: torch.dtype) -> Runner:
     placement = Placement([(device, range(config.num_hidden_layers))], _CONTEXT, _CONTEXT, layout)
     plan = Plan(Survey(model.eval().requires_grad_(False)), frozenset(FUSIONS))
     return assemble_plain(model, plan, placement, Config(slots=1))
+
+
+def _quantise(model: nn.Module, dtype: torch.dtype) -> None:
+    """In the two types that most GGUF files mix."""
+    for name, weight in list(model.named_parameters()):
+        if "proj" in name:
+            path, _, attribute = name.rpartition(".")
+            packed = samples.seeded("Q6_K" if "down" in name else "Q4_K", weight.shape, dtype)
+            put(model.get_submodule(path), attribute, packed)
 
 
 def examine(name: str, device: torch.device) -> list[trial.Finding]:

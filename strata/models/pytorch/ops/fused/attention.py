@@ -20,7 +20,7 @@ from torch import Tensor, float32
 from strata.models.pytorch import platform
 from strata.models.pytorch.batch import Batch, Segment
 from strata.models.pytorch.ops.fused.heads import rotate_and_store
-from strata.models.pytorch.ops.fused.launch import chaining, take_turn, tile_starts
+from strata.models.pytorch.ops.fused.launch import chaining, next_power_of_2, take_turn, tile_starts
 from strata.models.pytorch.ops.fused.matmul import dot_options
 from strata.models.pytorch.state.attention import Attention, Rotation
 from strata.models.pytorch.state.kv import LARGEST_CODE
@@ -36,7 +36,8 @@ _ROOMY_BYTES = 160 * 1024
 _WIDE = 256  # lanes; beyond them a tile holds few heads
 _LOG2_E = tl.constexpr(1.4426950408889634)
 _NO_PEAK = tl.constexpr(-1e30)  # finite, so that peak - peak is never NaN
-_MERGED_SPLITS, _MERGED_LANES = 32, 64
+_MERGED_SPLITS, _MERGED_LANES = 32, 128
+_FEW_SPLITS = tl.constexpr(4)
 
 
 class Tile(NamedTuple):
@@ -63,7 +64,7 @@ def attend(
 
 
 def _lanes(size: int) -> int:
-    return max(1 << (size - 1).bit_length(), 16)
+    return max(next_power_of_2(size), 16)
 
 
 def _attend_segment(
@@ -116,6 +117,7 @@ def _attend_segment(
         page_tokens=page_tokens,
         tile_rows=tile.rows,
         key_block=min(tile.keys, page_tokens),
+        narrowest=8 if target.backend == "cuda" else 16,
         num_warps=tile.warps,
         num_stages=tile.stages,
         **common,
@@ -126,6 +128,8 @@ def _attend_segment(
             *(totals, masses, layer.sinks, mixed, columns.position, columns.left),
             split_block=_MERGED_SPLITS,
             lane_block=lanes,
+            num_warps=max(lanes // 64, 1),
+            **{"maxnreg": 168} if target.backend == "cuda" else {},  # or loads wait in turn
             **common,
         )
 
@@ -152,7 +156,7 @@ def tile_for(
     keys = min(max(more * _KEY_BLOCK_BYTES // (block * itemsize), 16), 16 if is_radeon else 64)
     # These cards have other instructions for 64 rows, which add 8-bit operands in another order.
     has_both = target.backend == "cuda" and 90 <= int(target.arch) < 120 and itemsize == 2
-    least = max(_CHUNK_ROWS if int8 and has_both else _WINDOW_ROWS, triton.next_power_of_2(group))
+    least = max(_CHUNK_ROWS if int8 and has_both else _WINDOW_ROWS, next_power_of_2(group))
     fewer = (4 if int8 else 2) if is_radeon and block > 128 else 1
     fewer *= max(block // _WIDE, 1)
     most = max(more * _CHUNK_ROWS // fewer, least) if is_chunk else least
@@ -160,8 +164,7 @@ def tile_for(
     for rows, stages in product((most, max(most // 2, least), least), depths):
         is_wide_dot = has_both and rows >= _CHUNK_ROWS  # they keep a buffer more
         buffers = max(2 * (stages - (not is_wide_dot)), 1)
-        fits = (rows * (block + keys) + buffers * keys * block) * itemsize <= target.shared_bytes
-        if fits and not (is_wide_dot and stages > 2):  # two programs hide more than a third stage
+        if (rows * (block + keys) + buffers * keys * block) * itemsize <= target.shared_bytes:
             break
     crowded = _CHUNK_ROWS * _WIDE + 1 if target.backend == "cuda" else 4096
     return Tile(rows, keys, 8 if rows > _CHUNK_ROWS or rows * block >= crowded else 4, stages)
@@ -233,13 +236,13 @@ def _attend_part(  # noqa: C901 (most of its branches are decided at compile tim
     page_tokens: tl.constexpr,
     tile_rows: tl.constexpr,
     key_block: tl.constexpr,
+    narrowest: tl.constexpr,
     chained: tl.constexpr,
 ) -> None:
     """A tile of a feed's tokens, with a group of heads of one K/V head, over some splits or all.
 
     In MLA a key is its value and then a rest, so each line is loaded once.
     """
-    take_turn(chained)
     token = first + tl.program_id(0) if starts is None else tl.load(starts + tl.program_id(0))
     kv_head = tl.program_id(1) // (groups // kv_heads)
     count = tl.minimum(tl.load(lefts + token), tile_rows // group)
@@ -248,8 +251,15 @@ def _attend_part(  # noqa: C901 (most of its branches are decided at compile tim
     first_split = _split_of(oldest, is_even)  # the last are the longest, so they are begun first
     last_split = tl.where(merges != 0, _split_of(end - 1, is_even) - tl.program_id(2), first_split)
     is_inner = tl.load(ranks + token) % (tile_rows // group) != 0
-    if (count == 0) | is_inner | (first_split > last_split):
-        return  # padding, a token inside another program's tile, or no split is left
+    # Not for padding, a token inside another program's tile, or if no split is left.
+    has_work = (count > 0) & ~is_inner & (first_split <= last_split)
+    table, earliest = tables + slot * table_width, oldest // key_block * key_block
+    latest = tl.maximum(_start_of(last_split, is_even), earliest)
+    first_page = tl.load(table + latest // page_tokens, has_work, 0)
+    # A merge of many splits must not start early: its programs would gather on a few processors.
+    take_turn(chained, yields=end - oldest <= _FEW_SPLITS * _SHORTEST_SPLIT)
+    if not has_work:
+        return
 
     rows, lanes = tl.arange(0, tile_rows), tl.arange(0, block)[None, :]
     real = rows < count * group
@@ -260,26 +270,26 @@ def _attend_part(  # noqa: C901 (most of its branches are decided at compile tim
         rest = size + tl.arange(0, rest_block)[None, :]
         is_rest = real[:, None] & (rest < key_size)
         query_rest = tl.load(queries + heads[:, None] * key_size + rest, is_rest, 0.0)
-    table, key_plane = tables + slot * table_width, kv_head.to(tl.int64) * lines
+    key_plane = kv_head.to(tl.int64) * lines
     to_values = 0 if rest_block else kv_heads * lines.to(tl.int64)
     offsets = tl.arange(0, key_block)
     cells = offsets[:, None] * key_size + lanes
     # `tl.sum` adds in an order that follows the tile. A product with ones does not.
-    ones = tl.full((key_block, 16), 1, query.dtype)
+    ones = tl.full((key_block, narrowest), 1, query.dtype)
 
     for back in range(0, last_split + 1 - first_split, tl.num_programs(2)):
         own_split = last_split - back
-        start = tl.maximum(_start_of(own_split, is_even), oldest // key_block * key_block)
+        start = tl.maximum(_start_of(own_split, is_even), earliest)
         split, boundary = own_split, _start_of(own_split + 1, is_even)
         stop = tl.where(merges != 0, tl.minimum(boundary, end), end)
         peak = tl.full((tile_rows,), _NO_PEAK, tl.float32)
-        mass = tl.zeros((tile_rows, 16), tl.float32)
+        mass = tl.zeros((tile_rows, narrowest), tl.float32)
         total = tl.zeros((tile_rows, block), tl.float32)
         folded = peak, tl.zeros_like(peak), total
         if sinks is not None:
             sink, weight = _sink(sinks + heads % (groups * group))
             folded = tl.where(merges != 0, peak, sink), tl.where(merges != 0, 0.0, weight), total
-        page = tl.load(table + start // page_tokens)
+        page = tl.load(table + start // page_tokens, back > 0, first_page)
         for at in range(start, stop, key_block):
             line = key_plane + page * page_tokens + at % page_tokens
             # A turn ahead, or this load would take a stage of the pipeline from the keys.
@@ -365,35 +375,55 @@ def _merge(
     lane_block: tl.constexpr,
     chained: tl.constexpr,
 ) -> None:
-    """Folds the splits of some lanes of one head of one token, and zeroes a graph's padding.
-
-    A product of float32 adds in order. Its 16 rows, the least that it takes, are all alike.
-    """
-    take_turn(chained, True)
+    """Folds the splits of some lanes of one head of one token, and zeroes a graph's padding."""
     token, head = first + tl.program_id(0), tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
     real, position = tl.load(lefts + token) > 0, tl.load(positions + token)
     lanes = tl.program_id(2) * lane_block + tl.arange(0, lane_block)
-    peak, mass = tl.full((), _NO_PEAK, tl.float32), tl.zeros((16, 16), tl.float32)
-    total = tl.zeros((16, lane_block), tl.float32)
+    peak, mass = tl.full((), _NO_PEAK, tl.float32), tl.zeros((), tl.float32)
     if sinks is not None:
-        peak, weight = _sink(sinks + tl.program_id(1))
-        mass += weight
+        peak, mass = _sink(sinks + tl.program_id(1))
+    folded = peak, mass, tl.zeros((lane_block,), tl.float32)
     earliest = _split_of(tl.maximum(position + 1 - window, 0), is_even)
     end = tl.where(real, _split_of(position, is_even) + 1, 0)
+    own = masses + 2 * head * splits, totals + (head * splits).to(tl.int64) * size + lanes
+    take_turn(chained, True)
     for start in tl.range(earliest, end, split_block, num_stages=1):
-        numbers = start + tl.arange(0, split_block)
-        entries = head * splits + (numbers % splits if is_even else numbers)
-        cells = entries.to(tl.int64)[:, None] * size + lanes[None, :]
-        parts = tl.load(totals + cells, (numbers < end)[:, None] & (lanes < size)[None, :], 0.0)
-        peaks = tl.load(masses + 2 * entries, numbers < end, _NO_PEAK)
-        weights = tl.load(masses + 2 * entries + 1, numbers < end, 0.0)
-        higher = tl.maximum(peak, tl.max(peaks))
-        factors = tl.broadcast_to(tl.exp2(peaks - higher)[None, :], (16, split_block))
-        fade, peak = tl.exp2(peak - higher), higher
-        weights = tl.broadcast_to(weights[:, None], (split_block, 16))
-        mass = tl.dot(factors, weights, mass * fade, "ieee")
-        total = tl.dot(factors, parts, total * fade, "ieee")
-    mean = total / (tl.max(mass, 1) * code)[:, None]
-    rows = tl.arange(0, 16)[:, None]
-    cells = (first * tl.num_programs(1) + head + rows) * size + lanes[None, :]
-    tl.store(mixed + cells, tl.where(real, mean, 0.0), (rows == 0) & (lanes < size)[None, :])
+        run = start % splits, end - start, splits
+        if end - start > _FEW_SPLITS:
+            folded = _with_splits(folded, own, run, lanes < size, size, is_even, split_block)
+        else:
+            folded = _with_splits(folded, own, run, lanes < size, size, is_even, _FEW_SPLITS)
+    mean = folded[2] / (folded[1] * code)
+    cells = (first * tl.num_programs(1) + head) * size + lanes
+    tl.store(mixed + cells, tl.where(real, mean, 0.0), lanes < size)
+
+
+@triton.jit
+def _with_splits(
+    folded: tl.tuple,
+    stored: tl.tuple,
+    run: tl.tuple,
+    inside: tl.tensor,
+    size: tl.constexpr,
+    is_even: tl.constexpr,
+    most: tl.constexpr,
+) -> tl.tuple:
+    """Adds a run of splits in order. All are asked for first, so that memory is awaited once."""
+    first, count, splits = run
+    higher, parts = folded[0], ()
+    for step in tl.static_range(most):
+        place = first + step
+        if is_even:  # a sliding window's splits lie in a ring
+            place = tl.where(place < splits, place, place - splits)
+        peak = tl.load(stored[0] + 2 * place, step < count, _NO_PEAK)
+        weight = tl.load(stored[0] + 2 * place + 1, step < count, 0.0)
+        part = tl.load(stored[1] + place * size, inside & (step < count), 0.0)
+        higher = tl.maximum(higher, peak)
+        parts = parts + ((peak, weight, part),)  # noqa: RUF005 (Triton has no starred tuples)
+    fade = tl.exp2(folded[0] - higher)
+    mass, total = folded[1] * fade, folded[2] * fade
+    for step in tl.static_range(most):
+        peak, weight, part = parts[step]
+        factor = tl.exp2(peak - higher)
+        mass, total = tl.fma(weight, factor, mass), tl.fma(part, factor, total)
+    return higher, mass, total

@@ -7,10 +7,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from strata.models.pytorch import platform
 from strata.models.pytorch.experts import Experts, Routing
-from strata.models.pytorch.ops.fused.launch import chaining, take_turn
+from strata.models.pytorch.ops.fused.launch import cdiv, chaining, next_power_of_2, take_turn
 from strata.models.pytorch.ops.fused.matmul import Choices, multiply
 from strata.models.pytorch.ops.fused.tiles import rows_for
+from strata.models.pytorch.quant.layouts import Packed, parts_of
 
 _SUM_BLOCK, _GROUP_BLOCK = 512, 2048
 
@@ -29,7 +31,7 @@ def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
         scale=routing.scale,
         groups=routing.groups,
         kept_groups=routing.kept_groups,
-        block=triton.next_power_of_2(experts),
+        block=next_power_of_2(experts),
         num_warps=1,
         **chaining(logits),
     )
@@ -85,22 +87,24 @@ def _route(
 def mix_experts(rows: Tensor, chosen: Tensor, weights: Tensor, experts: Experts) -> Tensor:
     (tokens, count), chosen = chosen.shape, chosen.contiguous()
     up, down = zip(experts.matrices, experts.biases, strict=True)
-    members = _members(chosen, up[0].shape[0])
+    members = _members(chosen, experts)
     inner = multiply(rows, *up, gate=experts.gate, choices=Choices(chosen, count, members))
     inner = inner if experts.gate else experts.activate(inner)
     outputs = multiply(inner, *down, choices=Choices(chosen, 1, members))
     mixed = rows.new_empty(tokens, width := outputs.shape[1])
-    _weighted_sum[tokens, triton.cdiv(width, _SUM_BLOCK)](
+    _weighted_sum[tokens, cdiv(width, _SUM_BLOCK)](
         outputs, weights.contiguous(), mixed, count, width, _SUM_BLOCK, **chaining(rows)
     )
     return mixed
 
 
-def _members(chosen: Tensor, experts: int) -> Tensor | None:
+def _members(chosen: Tensor, layer: Experts) -> Tensor | None:
     """The choices in tiles of one expert each, unless too few would share one."""
-    if (count := chosen.numel()) <= experts:
+    count, experts = chosen.numel(), layer.matrices[0].shape[0]
+    if count <= experts:
         return None
-    height = rows_for(count // experts)
+    is_packed = all(isinstance(part, Packed) for each in layer.matrices for part in parts_of(each))
+    height = rows_for(platform.target(chosen.device), count // experts, is_packed)
     members = chosen.new_empty(count // height + experts, height, dtype=torch.int32)
     _group[(experts,)](chosen, members, count, height, _GROUP_BLOCK, **chaining(chosen))
     return members

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from strata.models.pytorch.batch import Columns
-from strata.models.pytorch.ops.fused.launch import chaining, take_turn
+from strata.models.pytorch.ops.fused.launch import chaining, next_power_of_2, take_turn
 from strata.models.pytorch.state.attention import Attention, Rotation
 from strata.models.pytorch.state.kv import LARGEST_CODE
 
@@ -24,7 +24,7 @@ def rotate_and_store(
     given, kv, shape = [part for part in parts if part is not None], layer.kv, layer.shape
     queries = given[0].new_empty(given[0].shape)
     strides = [step for part in parts for step in ((0, 0) if part is None else part.stride()[:2])]
-    block = triton.next_power_of_2(shape.size)
+    block = next_power_of_2(shape.size)
     together = gcd(shape.heads, shape.kv_heads, max(_TILE // block, 1))
     _place_heads[len(queries), sum(part.shape[1] for part in given) // together](
         *(*parts, *strides),
@@ -88,13 +88,13 @@ def _place_heads(
     chained: tl.constexpr,
 ) -> None:
     """Some heads of one token: queries go to `placed`, keys and values to the cache."""
-    take_turn(chained)
     token, first = tl.program_id(0), tl.program_id(1) * together
     slot, position = tl.load(slots + token).to(tl.int64), tl.load(positions + token)
     page = tl.load(tables + slot * table_width + position // page_tokens).to(tl.int64)
     head, lanes = first + tl.arange(0, together)[:, None], tl.arange(0, block)[None, :]
     real = tl.load(lefts + token) > 0
     line = (head - heads).to(tl.int64) * lines + page * page_tokens + position % page_tokens
+    take_turn(chained)
     if first < heads:
         query = queries + token * query_token_step + head * query_head_step
         row = _prepared(

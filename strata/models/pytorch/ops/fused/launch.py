@@ -22,6 +22,15 @@ from strata.models.pytorch.batch import Batch, Segment
 HOPPER = 90
 
 
+def cdiv(count: int, size: int) -> int:
+    """Triton's own two take microseconds, and the host's time is what bounds a short chunk."""
+    return -(-count // size)
+
+
+def next_power_of_2(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
 @cache
 def is_hopper_or_later(target: platform.Target) -> bool:
     """The interpreter has none of their instructions."""
@@ -37,16 +46,20 @@ def chaining(like: Tensor, starts_early: bool = True) -> dict[str, Any]:
 
 
 @triton.jit
-def take_turn(chained: tl.constexpr, is_brief: tl.constexpr = False) -> None:
-    """Wait for the kernel before, and let the next one start. Every program must, at its top.
+def take_turn(
+    chained: tl.constexpr, is_brief: tl.constexpr = False, yields: tl.tensor = True
+) -> None:
+    """Wait for the kernel before, and let the next one start. Every program must.
 
+    Before this it may read only what no kernel of the pass writes: weights, columns and tables.
     A brief kernel lets the next start at once, so that a matmul has longer to fetch its weights.
+    Unless a program `yields`, the next kernel starts only when it ends.
     """
     if chained:
         if is_brief:
             tl.extra.cuda.gdc_launch_dependents()
         tl.extra.cuda.gdc_wait()
-        if not is_brief:
+        if not is_brief and yields:
             tl.extra.cuda.gdc_launch_dependents()
 
 

@@ -17,9 +17,8 @@ from torch import Tensor
 from strata.models.pytorch import platform
 from strata.models.pytorch.experts import ACTIVATIONS
 from strata.models.pytorch.linear import Linear
-from strata.models.pytorch.ops.fused.launch import chaining, is_hopper_or_later, take_turn
+from strata.models.pytorch.ops.fused.launch import cdiv, chaining, is_hopper_or_later, take_turn
 from strata.models.pytorch.ops.fused.tiles import (
-    FEW_ROWS,
     LONG,
     Tile,
     packed_tile_for,
@@ -29,7 +28,7 @@ from strata.models.pytorch.ops.fused.tiles import (
 from strata.models.pytorch.ops.fused.unpack import planes_and_form, unpack
 from strata.models.pytorch.quant.layouts import Packed, Weight, parts_of
 
-_PREFETCH_BYTES = 12 * 2**20  # about what memory delivers while the brief kernels before it run
+_PREFETCH_BYTES = 5 * 2**20  # about what memory delivers while the brief kernels before it run
 _ROW_TILES_TOGETHER = tl.constexpr(8)  # they share each tile of weights while it is in the cache
 
 
@@ -64,12 +63,14 @@ def multiply(
     """`weights` are one matrix or several. With no `choices`, the rows take them in turn."""
     parts, lines = parts_of(weights), weights.shape[-2]
     if gate and len(parts) > 1:  # the halves differ in format
-        gates, ups = multiply(rows, weights, biases, choices=choices, dtype=torch.float32).chunk(
-            2, 1
-        )
+        both = multiply(rows, weights, biases, choices=choices, dtype=torch.float32)
+        gates, ups = both.chunk(2, 1)
         return (ACTIVATIONS[gate](gates) * ups).to(dtype or rows.dtype)
-    count = choices.chosen.numel() if choices else len(rows)
+    count = choices.chosen.numel() if choices else rows.shape[0]
     products = rows.new_empty(count, lines // 2 if gate else lines, dtype=dtype)
+    if len(parts) == 1:
+        _launch(rows, parts[0], biases, products, gate, choices)
+        return products
     first = 0
     for part in parts:
         own = slice(first, first := first + part.shape[-2])
@@ -89,19 +90,20 @@ def _launch(
     *several, _, inputs = weights.shape
     outputs, target, size = products.shape[1], platform.target(rows.device), weights.nbytes
     heads = several[0] if several and not choices else 1
-    count, choose, planes, form = len(rows) // heads, tile_for, None, None
+    count, choose, planes, form = rows.shape[0] // heads, tile_for, None, None
     if isinstance(weights, Packed):
         rows, choices = _in_stored_order(rows, weights.columns, choices)
         planes, form = planes_and_form(weights, rows)
         choose, weights = partial(packed_tile_for, bits=weights.layout.bits), weights.low
     if choices is None:
-        tile = choose(target, rows_for(count), outputs, bool(gate), rows.itemsize, count > LONG)
-        row_tiles = triton.cdiv(count, tile.rows)
+        height = rows_for(target, count, bool(form))
+        tile = choose(target, height, heads * outputs, bool(gate), rows.itemsize, count > LONG)
+        row_tiles = cdiv(count, tile.rows)
     else:
-        members = choices.members
-        row_tiles, height = (choices.chosen.numel(), FEW_ROWS) if members is None else members.shape
+        alone = choices.chosen.numel(), rows_for(target, 1, bool(form))
+        row_tiles, height = alone if choices.members is None else choices.members.shape
         tile = choose(target, height, None, bool(gate), rows.itemsize, False)
-    rows, output_tiles = rows.contiguous(), triton.cdiv(outputs, tile.outputs)
+    rows, output_tiles = rows.contiguous(), cdiv(outputs, tile.outputs)
     is_aligned = weights.is_contiguous() and not inputs % 16 and not weights.data_ptr() % 16
     described = tile.described and is_aligned and not several and not rows.data_ptr() % 16
     prefetched = 0
@@ -114,7 +116,8 @@ def _launch(
         *(weights.stride(0) if several else 0, *weights.stride()[-2:], prefetched),
         *(products.stride(0), planes),
         form=form,
-        regrouped=form is not None and _is_regrouped(target, tile, rows.itemsize),
+        regrouped=form is not None
+        and _is_regrouped(target, tile, tile.outputs << bool(gate), rows.itemsize),
         gate=gate,
         row_block=tile.rows,
         output_block=tile.outputs,
@@ -142,11 +145,11 @@ def _in_stored_order(
     return each.gather(1, places), choices._replace(sharing=1)
 
 
-def _is_regrouped(target: platform.Target, tile: Tile, itemsize: int) -> bool:
+def _is_regrouped(target: platform.Target, tile: Tile, lines: int, itemsize: int) -> bool:
     """Whether Triton multiplies with `mma.sync`, which needs `_regrouped` beside `unpack`."""
     if target.backend != "cuda" or itemsize > 2 or target.arch == 75:
         return False
-    left, right = (tile.outputs, tile.rows) if tile.weights_first else (tile.rows, tile.outputs)
+    left, right = (lines, tile.rows) if tile.weights_first else (tile.rows, lines)
     return not (90 <= int(target.arch) < 120 and left >= 64 and right >= 16 and tile.warps >= 4)
 
 
@@ -201,24 +204,14 @@ def _multiply(  # noqa: C901 (its branches are decided at compile time)
         output_tiles,
         _ROW_TILES_TOGETHER,
     )
-    first_line = output_tile * output_block
+    first_line, halves = output_tile * output_block, (1 if gate is None else 2)
     if chained and not described:
-        if form is None:
-            _prefetch(weights, first_line, outputs, inputs, prefetched, gate, output_block, threads)
-        else:
-            for plane in tl.static_range(5):
-                if form.lengths[plane] and not form.lengths[plane] % 4:
-                    words = prefetched * form.lengths[plane] // inputs // 4 * 4
-                    _prefetch(
-                        planes[plane],
-                        first_line,
-                        outputs,
-                        form.lengths[plane],
-                        words,
-                        gate,
-                        output_block,
-                        threads,
-                    )
+        for plane in tl.static_range(1 if form is None else 2):
+            if form is None or form.lengths[plane]:
+                length = inputs if form is None else form.lengths[plane]
+                at = weights if form is None else planes[plane]
+                wanted = prefetched * length // inputs // 8 * 8
+                _prefetch(at, first_line, outputs, length, wanted, halves, output_block, threads)
     take_turn(chained)
 
     places = row_tile * row_block + tl.arange(0, row_block)
@@ -239,13 +232,18 @@ def _multiply(  # noqa: C901 (its branches are decided at compile time)
         rows += (targets // sharing).to(tl.int64)[:, None] * inputs + columns
         weights += matrix.to(tl.int64) * matrix_step + columns * input_step
         weights += tl.minimum(lines, outputs - 1).to(tl.int64)[:, None] * output_step
-    stored = matrix.to(tl.int64) * outputs * (1 if gate is None else 2) + tl.minimum(
-        lines, outputs - 1
-    )
-    if weights_first:
-        sums = tl.zeros((output_block, row_block), tl.float32)
+    # A packed tile has both halves, eight lines of each in turn, so that one thread gets a pair.
+    is_woven: tl.constexpr = form is not None and gate is not None
+    stored = tl.arange(0, output_block * (1 + is_woven))
+    if is_woven:
+        own = tl.minimum(first_line + stored // 16 * 8 + stored % 8, outputs - 1)
+        stored = own + (2 * matrix.to(tl.int64) + stored // 8 % 2) * outputs
     else:
-        sums = tl.zeros((row_block, output_block), tl.float32)
+        stored = tl.minimum(lines, outputs - 1) + matrix.to(tl.int64) * outputs
+    if weights_first:
+        sums = tl.zeros((stored.shape[0], row_block), tl.float32)
+    else:
+        sums = tl.zeros((row_block, stored.shape[0]), tl.float32)
     ups = sums
     for start in range(0, inputs, input_block):
         if described:
@@ -259,21 +257,28 @@ def _multiply(  # noqa: C901 (its branches are decided at compile time)
             tile = weights.load([first_line, start])
         else:
             tile = tl.load(weights + start * input_step, inside, 0.0)
-        sums = _accumulate(sums, part, tile, weights_first, regrouped)
-        if gate is not None:
-            if form is not None:
-                tile = unpack(planes, stored + outputs, start, form, input_block, part.dtype)
-            elif described:
+        if regrouped:
+            part, tile = _regrouped(part), _regrouped(tile)
+        sums = _accumulate(sums, part, tile, weights_first)
+        if form is not None:
+            sums = _awaited(sums) if form.in_pairs and not regrouped else sums
+        elif gate is not None:
+            if described:
                 tile = weights.load([outputs + first_line, start])
             else:
                 tile = tl.load(weights + outputs * output_step + start * input_step, inside, 0.0)
-            ups = _accumulate(ups, part, tile, weights_first, regrouped)
+            ups = _accumulate(ups, part, tile, weights_first)
 
     if weights_first:
         sums, ups = tl.trans(sums), tl.trans(ups)
+    if form is not None:
+        sums *= 2.0**form.shrunk
+    if is_woven:
+        pairs = sums.reshape(row_block, output_block // 8, 2, 8).permute(0, 1, 3, 2)
+        sums, ups = pairs.reshape(row_block, output_block, 2).split()
     lines = lines[None, :]
     if biases is not None:
-        biases += matrix * outputs * (1 if gate is None else 2) + lines
+        biases += matrix * outputs * halves + lines
         # Triton would move a plain addition to the start of a sum of one block.
         sums = tl.fma(sums, 1.0, tl.load(biases, lines < outputs, 0.0).to(tl.float32))
         if gate is not None:
@@ -288,19 +293,23 @@ def _multiply(  # noqa: C901 (its branches are decided at compile time)
 
 @triton.jit
 def _accumulate(
-    sums: tl.tensor,
-    part: tl.tensor,
-    tile: tl.tensor,
-    weights_first: tl.constexpr,
-    regrouped: tl.constexpr,
+    sums: tl.tensor, part: tl.tensor, tile: tl.tensor, weights_first: tl.constexpr
 ) -> tl.tensor:
-    if regrouped:
-        part, tile = _regrouped(part), _regrouped(tile)
     if weights_first:
         sums = tl.dot(tile, tl.trans(part), sums, "ieee")
     else:
         sums = tl.dot(part, tl.trans(tile), sums, "ieee")
     return sums
+
+
+@triton.jit
+def _awaited(sums: tl.tensor) -> tl.tensor:
+    """A use of the sums, for which Triton must wait.
+
+    Else it leaves a `wgmma` running, and unpacks the next tile into the registers that that reads.
+    """
+    code: tl.constexpr = "mov.f32 $0, $1;"
+    return tl.inline_asm_elementwise(code, "=f,f", [sums], tl.float32, is_pure=True, pack=1)
 
 
 @triton.jit
@@ -321,14 +330,14 @@ def _prefetch(
     outputs: tl.tensor,
     inputs: tl.tensor,
     count: tl.tensor,
-    gate: tl.constexpr,
+    halves: tl.tensor,
     output_block: tl.constexpr,
     threads: tl.constexpr,
 ) -> None:
     """The first `count` weights of each line go to the L2 cache, while the rows are not ready."""
     numbers = tl.arange(0, threads)
     lines, half = first_line + numbers % output_block, numbers // output_block
-    wanted = (lines < outputs) & (half < (1 if gate is None else 2))
+    wanted = (lines < outputs) & (half < halves)
     tl.inline_asm_elementwise(
         "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2; }",
         "=r,l,r",

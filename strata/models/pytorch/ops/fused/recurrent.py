@@ -15,18 +15,24 @@ from torch import Tensor, float32
 
 from strata.config import MAX_WINDOW_ROWS
 from strata.models.pytorch.batch import Batch
-from strata.models.pytorch.ops.fused.launch import chaining, take_turn, tile_starts
+from strata.models.pytorch.ops.fused.launch import (
+    cdiv,
+    chaining,
+    next_power_of_2,
+    take_turn,
+    tile_starts,
+)
 from strata.models.pytorch.ops.fused.rowwise import inverse_rms
 from strata.models.pytorch.state.recurrent import Convolution, Recurrence
 
 _VALUE_BLOCK, _CHANNEL_BLOCK = 16, 256
-_SCAN_WARPS, _SCAN_STAGES = 1, 6
+_SCAN_WARPS, _SCAN_STAGES = 1, 4
 _MOST_PENDING = tl.constexpr(MAX_WINDOW_ROWS - 1)
 
 
 def convolve(inputs: Tensor, layer: Convolution, batch: Batch) -> Tensor:
     columns, mixed = batch.columns, inputs.new_zeros(inputs.shape)
-    _convolve[len(inputs), triton.cdiv(layer.logged, _CHANNEL_BLOCK)](
+    _convolve[len(inputs), cdiv(layer.logged, _CHANNEL_BLOCK)](
         *(inputs.contiguous(), mixed, layer.logs, layer.taps, layer.bias),
         *(columns.rank, columns.left, columns.drafts),
         *(columns.source, columns.pending, columns.target),
@@ -42,8 +48,8 @@ def convolve(inputs: Tensor, layer: Convolution, batch: Batch) -> Tensor:
 def recur(projected: Tensor, layer: Recurrence, batch: Batch) -> Tensor:
     columns, (tokens, width) = batch.columns, projected.shape
     mixed = projected.new_empty(tokens, layer.heads, layer.value_size)
-    # A step is a token's queries, keys and values, and three numbers for each head.
-    step_width = triton.cdiv(len(layer.taps) + 3 * layer.heads, 16) * 16
+    # A step is four rates for each head, and a token's queries, keys and values.
+    step_width = cdiv(4 * layer.heads + len(layer.taps), 16) * 16
     steps = projected.new_empty(
         layer.versions * _MOST_PENDING.value + tokens, step_width, dtype=float32
     )
@@ -54,7 +60,7 @@ def recur(projected: Tensor, layer: Recurrence, batch: Batch) -> Tensor:
         "heads": layer.heads,
         "key_size": layer.key_size,
         "value_size": layer.value_size,
-        "key_block": triton.next_power_of_2(layer.key_size),
+        "key_block": next_power_of_2(layer.key_size),
         **chaining(projected),
     }
     _prepare[tokens, layer.heads](
@@ -68,15 +74,16 @@ def recur(projected: Tensor, layer: Recurrence, batch: Batch) -> Tensor:
         logged=layer.logged,
         log_rows=layer.logs.shape[1],
         lookback=layer.lookback,
-        value_block=triton.next_power_of_2(layer.value_size),
-        log_block=triton.next_power_of_2(triton.cdiv(layer.logged, layer.heads)),
+        value_block=next_power_of_2(layer.value_size),
+        log_block=next_power_of_2(cdiv(layer.logged, layer.heads)),
+        sharing_block=next_power_of_2(layer.heads // layer.key_heads),
         num_warps=1,
         **shape,
     )
     for segment in batch.segments:
         starts = tile_starts(batch, segment, None) if segment.is_chunk else columns.rank
         feeds = len(starts) if segment.is_chunk else segment.tokens
-        _scan[feeds, layer.heads, triton.cdiv(layer.value_size, _VALUE_BLOCK)](
+        _scan[feeds, layer.heads, cdiv(layer.value_size, _VALUE_BLOCK)](
             *(steps, mixed, layer.states, layer.skip, starts, int(segment.is_chunk), segment.first),
             *(columns.rank, columns.left, columns.drafts),
             *(columns.source, columns.pending, columns.target),
@@ -189,6 +196,7 @@ def _prepare(
     log_rows: tl.constexpr,
     lookback: tl.constexpr,
     log_block: tl.constexpr,
+    sharing_block: tl.constexpr,
     step_width: tl.constexpr,
     versions: tl.constexpr,
     key_heads: tl.constexpr,
@@ -200,11 +208,11 @@ def _prepare(
     chained: tl.constexpr,
 ) -> None:
     """One head's step of one token. A feed's first adds pending drafts, and its last the log."""
-    take_turn(chained)
     token, head = tl.program_id(0), tl.program_id(1)
     rank, left = tl.load(ranks + token), tl.load(lefts + token)
     source, target = tl.load(sources + token).to(tl.int64), tl.load(targets + token).to(tl.int64)
     earlier = lookback + tl.load(pending + token)
+    take_turn(chained)
     if left == 0:
         return
     fresh = projected + (token - rank) * width
@@ -214,33 +222,35 @@ def _prepare(
     query_at = head // (heads // key_heads) * key_size + keys
     key_at = query_at + key_heads * key_size
     value_at = 2 * key_heads * key_size + head * value_size + values
-    step_at, rates_at = logged - heads + head, 2 * key_heads * key_size + heads * value_size + head
+    step_at, sharing = logged - heads + head, tl.arange(0, sharing_block)
     decay, decay_bias = tl.load(decays + head), tl.load(decay_biases + head)
 
     end = earlier + rank + 1
     for number in range(tl.where(rank == 0, lookback, end - 1), end):
-        query = _silu(_convolved(feed, number, query_at, is_key, taps, bias, lookback))
-        key = _silu(_convolved(feed, number, key_at, is_key, taps, bias, lookback))
+        row = _step(steps, number - earlier, token - rank, source, versions, step_width)
+        if head % (heads // key_heads) == 0:  # for all the heads that share its keys
+            query = _silu(_convolved(feed, number, query_at, is_key, taps, bias, lookback))
+            key = _silu(_convolved(feed, number, key_at, is_key, taps, bias, lookback))
+            if is_delta:
+                query *= inverse_rms(query, 1, 1e-6) * key_size**-0.5
+                key *= inverse_rms(key, 1, 1e-6)
+            tl.store(row + 4 * heads + query_at, query, is_key)
+            tl.store(row + 4 * heads + key_at, key, is_key)
+            overlap = tl.sum(query * key)
+            tl.store(row + 4 * (head + sharing) + 2, overlap, sharing < heads // key_heads)
         value = _silu(_convolved(feed, number, value_at, is_value, taps, bias, lookback))
         rate = _input(feed, number, step_at, head < heads).to(tl.float32) + decay_bias
         step = tl.where(rate > 20, rate, tl.log(1 + tl.exp(rate)))
         if is_delta:
-            query *= inverse_rms(query, 1, 1e-6) * key_size**-0.5
-            key *= inverse_rms(key, 1, 1e-6)
             write = tl.sigmoid(_input(feed, number, step_at - heads, head < heads).to(tl.float32))
         else:
             step = tl.where(
                 step < least_step, least_step, tl.where(step > most_step, most_step, step)
             )
             write = step
-        row = _step(steps, number - earlier, token - rank, source, versions, step_width)
-        stores_keys = is_key & (head % (heads // key_heads) == 0)
-        tl.store(row + query_at, query, stores_keys)
-        tl.store(row + key_at, key, stores_keys)
-        tl.store(row + value_at, value, is_value)
-        tl.store(row + rates_at, tl.exp(decay * step))
-        tl.store(row + rates_at + heads, write)
-        tl.store(row + rates_at + 2 * heads, tl.sum(query * key))
+        tl.store(row + 4 * heads + value_at, value, is_value)
+        tl.store(row + 4 * head, tl.exp(decay * step))
+        tl.store(row + 4 * head + 1, write)
     if left == 1:
         first = end - tl.load(drafts + token) - lookback
         _copy_inputs(feed, first, end, logs + target * log_rows * logged, logged, log_block)
@@ -287,7 +297,6 @@ def _scan(
     chained: tl.constexpr,
 ) -> None:
     """Some value columns of one head, through the feed that starts at this token."""
-    take_turn(chained)
     token = tl.load(starts + tl.program_id(0), is_listed != 0, first + tl.program_id(0))
     head, count, keys = tl.program_id(1), tl.load(lefts + token), tl.arange(0, key_block)
     source, target = tl.load(sources + token).to(tl.int64), tl.load(targets + token).to(tl.int64)
@@ -295,15 +304,16 @@ def _scan(
     values = tl.program_id(2) * value_block + tl.arange(0, value_block)
     is_key, is_value = keys < key_size, values < value_size
     outputs = mixed + (token * heads + head) * value_size + values
-    if tl.load(ranks + token) != 0:
+    is_inner = tl.load(ranks + token) != 0
+    take_turn(chained)
+    if is_inner:
         return
     if count == 0:  # padding
         tl.store(outputs, 0.0, is_value)
         return
 
-    query_at = head // (heads // key_heads) * key_size + keys
-    value_at = 2 * key_heads * key_size + head * value_size + values
-    rates_at = 2 * key_heads * key_size + heads * value_size + head
+    query_at = 4 * heads + head // (heads // key_heads) * key_size + keys
+    value_at = 4 * heads + 2 * key_heads * key_size + head * value_size + values
     cells = states + (head * key_size + keys[:, None]) * value_size + values[None, :]
     is_cell = is_key[:, None] & is_value[None, :]
     state = tl.load(cells + source * (heads * key_size * value_size), is_cell, 0.0)
@@ -313,15 +323,16 @@ def _scan(
         query = tl.load(row + query_at, is_key, 0.0)[:, None]
         key = tl.load(row + key_heads * key_size + query_at, is_key, 0.0)[:, None]
         value = tl.load(row + value_at, is_value, 0.0)
-        rates = row + rates_at + 0 * values
-        fade, write, overlap = tl.load(rates), tl.load(rates + heads), tl.load(rates + 2 * heads)
+        even, odd = tl.load(row + 4 * head + tl.arange(0, 4)).reshape(1, 2, 2).split()
+        fade, overlap = even.split()
+        write, _ = odd.split()
         # Both sums are of the old state, so that neither waits for the other.
         read = fade * tl.sum(state * query, 0)
         if skips is None:
             change = write * (value - fade * tl.sum(state * key, 0))
         else:
             change, read = write * value, read + skip * value
-        state = state * fade[None, :] + key * change[None, :]
+        state = state * fade[:, None] + key * change[None, :]
         tl.store(
             outputs + rank * heads * value_size, read + overlap * change, is_value & (rank >= 0)
         )

@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor, float32
 
 from strata.models.pytorch.norm import Norm
-from strata.models.pytorch.ops.fused.launch import chaining, take_turn
+from strata.models.pytorch.ops.fused.launch import cdiv, chaining, next_power_of_2, take_turn
 
 _SUM_BLOCK = 1024
 
@@ -18,7 +18,7 @@ def add_norm(hidden: Tensor, update: Tensor | None, norm: Norm) -> tuple[Tensor,
     rows = rows if rows.stride(1) == 1 else rows.contiguous()
     total = None if update is None else hidden.new_empty(hidden.shape)
     normalised = hidden.new_empty(hidden.shape)
-    block = triton.next_power_of_2(width)
+    block = next_power_of_2(width)
     _add_norm[(len(rows),)](
         *(rows, rows.stride(0), None if update is None else update.contiguous(), *norm),
         *(total, normalised, width, block),
@@ -61,9 +61,9 @@ def inverse_rms(row: tl.tensor, width: tl.constexpr, epsilon: tl.constexpr) -> t
 
 def gate_norm(rows: Tensor, gates: Tensor, norm: Norm) -> Tensor:
     tokens, heads, size = rows.shape
-    gated, block = rows.new_empty(tokens, heads, size), triton.next_power_of_2(size)
+    gated, block = rows.new_empty(tokens, heads, size), next_power_of_2(size)
     together = max(512 // block, 1)
-    _gate_norm[tokens, triton.cdiv(heads, together)](
+    _gate_norm[tokens, cdiv(heads, together)](
         *(rows.contiguous(), gates, gates.stride(0), *norm, gated, heads, size, together, block),
         **chaining(rows),
     )

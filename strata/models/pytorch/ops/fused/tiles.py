@@ -8,7 +8,7 @@ from strata.models.pytorch import platform
 from strata.models.pytorch.ops.fused.launch import is_hopper_or_later
 from strata.models.pytorch.quant.fields import SPAN
 
-FEW_ROWS = 16  # the least that `tl.dot` takes
+_FEW_ROWS, _FEWEST_ROWS = 16, 8  # the least that `tl.dot` takes on any card, and on NVIDIA's
 LONG = 640  # rows; more than a short chunk and the windows beside it
 
 
@@ -22,19 +22,21 @@ class Tile(NamedTuple):
     weights_first: bool = True
     """The left operand of `tl.dot` fills the tensor cores' long side."""
     described: bool = False
-    """Loaded by the card's copy engine, through tensor descriptors."""
+    """Loaded by the card's copy engine, which would cost a short chunk too much on the host."""
 
 
 _EXPERT_TILES = {
-    FEW_ROWS: Tile(FEW_ROWS, 32, 128, 2, 4),
+    _FEW_ROWS: Tile(_FEW_ROWS, 32, 128, 2, 4),
     64: Tile(64, 64, 64, 4, 4, False),
     128: Tile(128, 128, 64, 8, 3, False),
 }
 
 
-def rows_for(count: int) -> int:
+def rows_for(target: platform.Target, count: int, is_packed: bool) -> int:
     """The height of a tile. There are few, since each is compiled."""
-    return FEW_ROWS if count <= FEW_ROWS else 64 if count <= 128 else 128
+    if is_packed and target.backend == "cuda":
+        return _FEWEST_ROWS if count <= _FEWEST_ROWS else 32 if count <= 64 else 128
+    return _FEW_ROWS if count <= _FEW_ROWS else 64 if count <= 128 else 128
 
 
 @cache
@@ -52,7 +54,7 @@ def tile_for(
     halves, room = 1 + is_gated, target.shared_bytes
     if outputs is None:
         tile = _EXPERT_TILES[rows]
-    elif rows == FEW_ROWS:
+    elif rows == _FEW_ROWS:
         tile = Tile(rows, 64, 128, 4, 8) if outputs > 2048 else Tile(rows, 16, 512, 2, 5)
         # The programs share out the card's memory, so that all run at once and none is crowded.
         # Smaller ones that start early would gather on the first processors to come free.
@@ -64,7 +66,7 @@ def tile_for(
     else:
         is_wide = outputs > 4096 or (is_long and outputs >= 1024)
         width, warps = (128 // halves, 8) if is_wide else (64, 4)
-        tile = Tile(rows, width, 64, warps, 5, False, is_hopper_or_later(target))
+        tile = Tile(rows, width, 64, warps, 5, False, is_long and is_hopper_or_later(target))
     if target.backend != "cuda":  # their pipelines are shallow, and go through registers
         width = min(tile.outputs, 128 // halves)
         tile = tile._replace(outputs=width, inputs=min(tile.inputs, 64), stages=2)
@@ -97,15 +99,20 @@ def packed_tile_for(
     if itemsize > 2 or target.arch == 75 or target.backend != "cuda":
         has_cores = itemsize == 2 and target.arch != 75
         return Tile(rows, 32 if has_cores else 16, SPAN, 4 if rows < 128 else 8, 1 + has_cores)
-    if rows == FEW_ROWS:  # as the right operand, a warp's share is only eight outputs
-        is_wide = (outputs or 0) > 16384
-        tile = Tile(rows, 64 if is_wide else 32, 256, 4, 4, is_wide)
-    elif rows == 64:
-        tile = Tile(rows, 64, SPAN, 4, 4)
-    elif target.arch == 90:
-        tile = Tile(256 if is_long and not is_gated else rows, 128, SPAN, 8, 3, True, True)
+    lines, room = halves * (outputs or 0), target.shared_bytes
+    if rows == _FEWEST_ROWS and 0 < lines <= 32 * target.processors:
+        tile = Tile(rows, 32 // halves, 512, 4, 3, False)  # a warp's share is only eight lines
+    elif rows < 128:
+        tile = Tile(rows, 64 // halves, 256, 4, 3)
+    elif outputs is None or target.arch != 90:
+        tile = Tile(rows, 64 // halves, SPAN, 4, 2)
     else:
-        tile = Tile(rows, 128 // halves, SPAN, 8 // halves, 3)
+        tile = Tile(2 * rows if is_long else rows, 128 // halves, SPAN, 8, 3, True, is_long)
     # A weight's scales take at most a bit more.
     stage = tile.inputs * (tile.rows * itemsize + halves * tile.outputs * (min(bits, 8) + 1) // 8)
-    return tile._replace(stages=min(tile.stages, target.shared_bytes // stage))
+    each = ceil(lines / halves / tile.outputs / target.processors)
+    if rows < 128 and 0 < each <= 3 and is_hopper_or_later(target):
+        # So deep that a processor has no room for one more, for the reason above.
+        depth = min(room // each, room * 2 // 3) // stage + (rows == _FEWEST_ROWS)
+        return tile._replace(stages=max(depth, min(tile.stages, room // stage)))
+    return tile._replace(stages=min(tile.stages, room // stage))

@@ -11,6 +11,7 @@ constant or a view. So fields are parted by `tl.join`, never by `tl.arange` or a
 
 from dataclasses import dataclass
 from functools import cache
+from operator import itemgetter
 
 import torch
 import triton
@@ -21,8 +22,10 @@ from strata.models.pytorch import platform
 from strata.models.pytorch.quant.fields import SPAN
 from strata.models.pytorch.quant.layouts import Layout, Packed
 
+_PLANES = itemgetter(*Packed.PLANES, "table")
 _SPAN = tl.constexpr(SPAN)
 _BOTH = tl.constexpr(0x10001)  # times a constant, for each half of a word
+_SHRUNK = 48  # so that no scale overflows, and no product underflows
 _WHOLE = tl.constexpr(0x4B000000)  # 2**23 as a float32, whose last place is 1
 
 
@@ -47,19 +50,26 @@ class Form:
     """The words in a row of each plane."""
     in_pairs: bool
     """By NVIDIA's instructions for two 16-bit floats. Otherwise it is computed in float32."""
+    shrunk: int
+    """If not 0, a pair takes one instruction and not two, and is smaller by this power of two."""
 
 
 def planes_and_form(matrix: Packed, rows: Tensor) -> tuple[tuple[Tensor | None, ...], Form]:
     """The arguments of `unpack`, for a product with `rows`."""
+    planes = _PLANES(matrix._parameters)  # as attributes of a module they are slow to reach
+    lengths = tuple([0 if plane is None else plane.shape[-1] for plane in planes[:-1]])
     is_nvidia = platform.target(rows.device).backend == "cuda"
-    in_pairs = is_nvidia and rows.itemsize == 2 and not triton.knobs.runtime.interpret
-    planes = matrix.low, matrix.high, matrix.signs, matrix.groups, matrix.blocks
-    lengths = tuple(0 if plane is None else plane.shape[-1] for plane in planes)
-    return (*planes, matrix.table), _form(matrix.layout, matrix.shape[-1], lengths, in_pairs)
+    return planes, _form(matrix.layout, matrix.shape[-1], lengths, rows.dtype, is_nvidia)
 
 
 @cache
-def _form(layout: Layout, inputs: int, lengths: tuple[int, ...], in_pairs: bool) -> Form:
+def _form(
+    layout: Layout, inputs: int, lengths: tuple[int, ...], dtype: torch.dtype, is_nvidia: bool
+) -> Form:
+    in_pairs = is_nvidia and dtype.itemsize == 2 and not triton.knobs.runtime.interpret
+    # One instruction needs a rounded offset. That is exact, or far below the codes' own error.
+    is_exact = layout.zero is not None and layout.zero.bit_count() <= 1 and not layout.has_mins
+    is_direct = in_pairs and dtype == torch.bfloat16 and (is_exact or layout.bits <= 4)
     given = layout._asdict() | {"table": ()}
     if layout.values == "table":
         raised = torch.tensor(layout.table).add(128).to(torch.uint8)
@@ -72,6 +82,7 @@ def _form(layout: Layout, inputs: int, lengths: tuple[int, ...], in_pairs: bool)
         blocks=layout.block and triton.cdiv(inputs, layout.block),
         lengths=lengths,
         in_pairs=in_pairs,
+        shrunk=_SHRUNK if is_direct else 0,
     )
 
 
@@ -88,9 +99,11 @@ def unpack(
 
     `lines` count through all experts, and `width` is a multiple of `SPAN`.
     """
-    # In pairs, an integer code is read as so small a float that its scale has to make up for it.
+    # In pairs, a code is read as so small a float that its scale has to make up for it.
     is_float: tl.constexpr = form.values == "e2m1" or form.values == "e4m3"
-    gain: tl.constexpr = 1 << dtype.fp_mantissa_width - 1 if form.in_pairs and not is_float else 1
+    least: tl.constexpr = (126 if form.bits == 4 else 120) if is_float else 133  # in bfloat16
+    partly: tl.constexpr = dtype.fp_mantissa_width - 1 if form.in_pairs and not is_float else 0
+    gain: tl.constexpr = 2.0 ** (least - form.shrunk if form.shrunk else partly)
     scale, zero, offset = _terms(planes[3], planes[4], lines, start, form, width, gain)
     if form.values == "grid":
         pairs = _grid_pairs(planes[0], planes[1], planes[5], lines, start, form, width)
@@ -100,7 +113,18 @@ def unpack(
         if form.bits > form.low_bits:
             high = _pairs(planes[1], lines, start, form, form.bits - form.low_bits, width)
             pairs |= high << form.low_bits
-    if form.in_pairs:
+    if form.shrunk:
+        if form.zero is None:
+            offset = scale * (zero * -(2.0**-least))
+        elif form.zero:
+            offset = scale.to(dtype) * tl.full(scale.shape, -form.zero * 2.0**-least, dtype)
+        scale = _spread(scale.to(dtype), width // 16)
+        if form.values == "integer" and form.bits == 4:  # every other step lies four bits up
+            even, odd = scale.reshape(lines.shape[0], width // 32, 2).split()
+            scale = tl.join(even, odd * 0.0625).reshape(lines.shape[0], width // 16)
+        values = _as_floats(pairs, form, dtype)
+        weights = _fma(values, _spread(scale, width), _spread(offset.to(dtype), width))
+    elif form.in_pairs:
         if form.has_mins:  # about the middle code, the rounding of a scale counts least
             zero += 1 << form.bits - 1
             offset = tl.fma(scale, zero * (1 / gain), offset)
@@ -131,22 +155,29 @@ def _values(codes: tl.tensor, zero: tl.tensor, form: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def _paired_values(pairs: tl.tensor, shift: tl.tensor, form: tl.constexpr) -> tl.tensor:
-    """The same, exactly, but for the gain. A code's bits are read as a subnormal 16-bit float."""
+    """The same, exactly, but for the gain."""
     dtype: tl.constexpr = shift.dtype
     height: tl.constexpr = pairs.shape[0]
     width: tl.constexpr = 2 * pairs.shape[1]
     factor = tl.full((height, width), 2.0**dtype.exponent_bias, dtype)
     if form.values == "e2m1" or form.values == "e4m3":
-        sign: tl.constexpr = 1 << form.bits - 1
-        sizes = (pairs & (sign - 1) * _BOTH) << dtype.fp_mantissa_width + 1 - form.bits // 2
-        pairs = sizes | (pairs & sign * _BOTH) << 16 - form.bits
         bias: tl.constexpr = 1 if form.bits == 4 else 7
         factor = tl.full((height, width), 2.0 ** (dtype.exponent_bias - bias), dtype)
     elif form.values == "integer" and form.bits == 4:  # every other step lies four bits up
         even = tl.full((height, width // 32, 16), 2.0**dtype.exponent_bias, dtype)
         odd = tl.full((height, width // 32, 16), 2.0 ** (dtype.exponent_bias - 4), dtype)
         factor = tl.join(even, odd).permute(0, 1, 3, 2).reshape(height, width)
-    return _fma(_halves(pairs).to(tl.int16).to(dtype, bitcast=True), factor, _spread(shift, width))
+    return _fma(_as_floats(pairs, form, dtype), factor, _spread(shift, width))
+
+
+@triton.jit
+def _as_floats(pairs: tl.tensor, form: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """A code's bits are read as one of the least 16-bit floats."""
+    if form.values == "e2m1" or form.values == "e4m3":
+        sign: tl.constexpr = 1 << form.bits - 1
+        sizes = (pairs & (sign - 1) * _BOTH) << dtype.fp_mantissa_width + 1 - form.bits // 2
+        pairs = sizes | (pairs & sign * _BOTH) << 16 - form.bits
+    return _halves(pairs).to(tl.int16).to(dtype, bitcast=True)
 
 
 @triton.jit
@@ -253,7 +284,8 @@ def _terms(
         ups, downs = _words(blocks, lines, start, form.block, form.blocks, width, form.has_mins)
         scale *= _spread(ups.to(tl.float32, bitcast=True) * gain, count)
         if form.has_mins:
-            offset = others * _spread(downs.to(tl.float32, bitcast=True) * -1.0, count)
+            downs = downs.to(tl.float32, bitcast=True) * -(2.0**-form.shrunk)
+            offset = others * _spread(downs, count)
     else:
         scale *= gain
     return scale, zero, offset
