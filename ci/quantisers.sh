@@ -2,6 +2,8 @@
 # Quantised safetensors checkpoints, made and unpacked by each format's own library.
 . "$(dirname "$0")/cell.sh"
 
+pytest -m slow tests/models/test_quantised.py # before any of them is there
+
 torch=$("$python" -c 'from importlib.metadata import version; print(version("torch"))')
 use_packages quantisers "torch==$torch" llmcompressor==0.15.0 nvidia-modelopt==0.49.0 \
   defuser device-smi logbar protobuf pypcre threadpoolctl tokenicer torchao zstandard

@@ -1,6 +1,8 @@
 """Quantised safetensors checkpoints on the fast path, with no quantiser's package."""
 
 import json
+import os
+import subprocess
 import sys
 from contextlib import closing
 
@@ -21,6 +23,7 @@ from strata.models.pytorch.runner import Runner
 from strata.models.pytorch.structure import NotFast
 from tests.support import mtp, quantised, seeded
 from tests.support.contract import run, tokens
+from tests.support.hub import hub
 
 IDS = tokens(80)
 CASES = [(name, "gpt-oss" if name == "MXFP4" else "moe") for name in quantised.FORMATS]
@@ -73,6 +76,7 @@ def test_a_gpu_gives_the_cpus_logits(name, kind, tmp_path):
     assert np.median(errors) < 0.05  # in bfloat16 some tokens choose other experts
 
 
+@pytest.mark.slow
 def test_experts_that_only_the_quantiser_split(tmp_path):
     moe = {"enable_moe_block": True, "num_experts": 3, "top_k_experts": 2}
     source = seeded.write("gemma4", tmp_path / "source", moe_intermediate_size=32, **moe)
@@ -95,6 +99,7 @@ def test_experts_that_only_the_quantiser_split(tmp_path):
     assert_matches(packed, quantised.save(source, tmp_path / "stacked", tensors))
 
 
+@pytest.mark.slow
 def test_a_hybrid_in_shards_and_stages_drafts_with_its_quantised_head(tmp_path):
     source = mtp.seeded_pair("qwen3.5-moe").save(tmp_path / "source")
     packed, floats = quantised.write("FP8", source, tmp_path)
@@ -112,6 +117,25 @@ def test_a_hybrid_in_shards_and_stages_drafts_with_its_quantised_head(tmp_path):
     (packed / "1.safetensors").unlink()
     with pytest.raises(ModelError, match=r"1\.safetensors is missing"):
         load(packed)
+
+
+@pytest.mark.slow
+def test_a_hub_name_whose_config_names_no_quantisation_works_offline_too(tmp_path):
+    older = edited(write("NVFP4", "qwen3", tmp_path)[0], quantization_config=None)
+    files = {file.name: file.read_bytes() for file in older.iterdir()}
+    code = (
+        "from strata.config import Config; from strata.models.load import load_model\n"
+        "print(load_model(Config(model='some/model', device='cpu')).weight_bytes)"
+    )
+
+    def size(endpoint, offline):
+        variables = {"HF_ENDPOINT": endpoint, "HF_HUB_OFFLINE": offline}
+        variables["HF_HUB_CACHE"] = str(tmp_path / "cache")
+        return subprocess.check_output([sys.executable, "-c", code], env=os.environ | variables)
+
+    with hub({"some/model": files | {"hf_quant_config.json": b"{}"}}) as endpoint:
+        online, offline = int(size(endpoint, "0")), int(size(endpoint, "1"))
+    assert online == offline < 1.1 * len(files["model.safetensors"])
 
 
 def test_weights_are_planned_at_their_size_and_never_unpacked(tmp_path, monkeypatch):
@@ -199,6 +223,7 @@ def test_a_variant_that_would_be_misread_is_left_to_transformers(config, cause):
         method_of(config)
 
 
+@pytest.mark.slow
 def test_the_fallback_still_runs_what_is_not_read(tmp_path, caplog):
     packed, floats = write("FP8", "qwen3", tmp_path)
     given = quantised.FORMATS["FP8"][1] | {"dequantize": True}

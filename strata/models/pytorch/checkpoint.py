@@ -5,13 +5,13 @@ import json
 import re
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from huggingface_hub import hf_hub_download
+from huggingface_hub import file_exists, hf_hub_download, try_to_load_from_cache
 from safetensors import SafetensorError, safe_open
 from transformers import modeling_utils
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, logging
@@ -111,7 +111,18 @@ def quantisation_of(config: Any, options: Config) -> dict[str, Any] | None:
         if given := getattr(part, "quantization_config", None):
             return given if isinstance(given, dict) else dict(given.to_dict())
     # NVIDIA's Model Optimizer used to leave config.json as it was.
-    return {"quant_method": "modelopt"} if _find(options, "hf_quant_config.json") else None
+    return {"quant_method": "modelopt"} if _has(options, "hf_quant_config.json") else None
+
+
+def _has(options: Config, name: str) -> bool:
+    """Asks the hub once. With no network, a download would keep trying for half a minute."""
+    if (folder := local_path(options.model)).is_dir():
+        return (folder / name).is_file()
+    if isinstance(try_to_load_from_cache(options.model, name), str):
+        return True
+    with suppress(Exception):  # its HTTP library, and so its errors, differ between versions
+        return file_exists(options.model, name) and bool(_find(options, name))
+    return False
 
 
 def shards(options: Config, is_wanted: Callable[[str], bool] = bool) -> list[str]:

@@ -190,7 +190,8 @@ def _by_row(scales: Tensor, weight: Tensor, method: Method) -> tuple[Tensor, int
     if not method.block or scales.shape[-2] != -(-outputs // method.block[0]):
         raise ValueError(f"scales {[*scales.shape]} do not suit weights {[*weight.shape]}")
     rows = torch.arange(outputs, device=scales.device) // method.block[0]
-    return scales.index_select(-2, rows), method.block[1]
+    data = scales.view(torch.uint8)  # not every device can index 8-bit floats
+    return data.index_select(-2, rows).view(scales.dtype), method.block[1]
 
 
 def _bits(words: int, count: int) -> int:
