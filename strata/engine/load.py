@@ -30,7 +30,8 @@ from strata.text import Tokenizer, load_tokenizer
 # Decoding is bound by reading the weights, which a window's rows share; on a GPU, more so.
 _CPU_ROWS = DraftCost(any=0.1, each=0.07, cheap_rows=16)
 _GPU_ROWS = DraftCost(any=0.03, each=0.02, cheap_rows=32)
-_SHORT_CHUNKS, _LONGEST_SHORT_CHUNK = 4, 512  # so many short chunks make a long one
+_SHORT_CHUNKS = 4  # so many make a long one
+_LONGEST_SHORT_CHUNK = 448  # with the windows beside it, it fills four of a matmul's tiles
 
 
 def load_engine(options: Config) -> Engine:

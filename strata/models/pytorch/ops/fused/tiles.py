@@ -102,17 +102,22 @@ def packed_tile_for(
     lines, room = halves * (outputs or 0), target.shared_bytes
     if rows == _FEWEST_ROWS and 0 < lines <= 32 * target.processors:
         tile = Tile(rows, 32 // halves, 512, 4, 3, False)  # a warp's share is only eight lines
+    elif outputs is None and rows > _FEWEST_ROWS:
+        tile = Tile(rows, 64, SPAN, 4, 3 if rows < 128 else 2)
     elif rows < 128:
         tile = Tile(rows, 64 // halves, 256, 4, 3)
-    elif outputs is None or target.arch != 90:
-        tile = Tile(rows, 64 // halves, SPAN, 4, 2)
+    elif target.arch != 90:
+        tile = Tile(rows, 128 // halves, SPAN, 8, 3)
+    elif is_long:
+        tile = Tile(2 * rows, 128 // halves, SPAN, 8, 3, True, True)
     else:
-        tile = Tile(2 * rows if is_long else rows, 128 // halves, SPAN, 8, 3, True, is_long)
+        tile = Tile(rows, 64 // halves, SPAN, 4, 3)
     # A weight's scales take at most a bit more.
     stage = tile.inputs * (tile.rows * itemsize + halves * tile.outputs * (min(bits, 8) + 1) // 8)
+    unbuffered = rows == _FEWEST_ROWS or not 90 <= int(target.arch) < 120  # as in `mma.sync`
+    stages = min(tile.stages, room // stage + unbuffered)
     each = ceil(lines / halves / tile.outputs / target.processors)
     if rows < 128 and 0 < each <= 3 and is_hopper_or_later(target):
         # So deep that a processor has no room for one more, for the reason above.
-        depth = min(room // each, room * 2 // 3) // stage + (rows == _FEWEST_ROWS)
-        return tile._replace(stages=max(depth, min(tile.stages, room // stage)))
-    return tile._replace(stages=min(tile.stages, room // stage))
+        stages = max(stages, min(room // each, room * 2 // 3) // stage + unbuffered)
+    return tile._replace(stages=stages)

@@ -114,14 +114,12 @@ def unpack(
             high = _pairs(planes[1], lines, start, form, form.bits - form.low_bits, width)
             pairs |= high << form.low_bits
     if form.shrunk:
-        if form.zero is None:
-            offset = scale * (zero * -(2.0**-least))
-        elif form.zero:
-            offset = scale.to(dtype) * tl.full(scale.shape, -form.zero * 2.0**-least, dtype)
+        if form.zero != 0:  # in two factors, since Triton flushes a subnormal constant
+            offset = scale * 2.0**-64 * (zero * -(2.0 ** (64 - least)))
         scale = _spread(scale.to(dtype), width // 16)
         if form.values == "integer" and form.bits == 4:  # every other step lies four bits up
-            even, odd = scale.reshape(lines.shape[0], width // 32, 2).split()
-            scale = tl.join(even, odd * 0.0625).reshape(lines.shape[0], width // 16)
+            ones = tl.full((lines.shape[0], width // 32), 1, dtype)
+            scale *= tl.join(ones, ones * 0.0625).reshape(scale.shape)
         values = _as_floats(pairs, form, dtype)
         weights = _fma(values, _spread(scale, width), _spread(offset.to(dtype), width))
     elif form.in_pairs:
