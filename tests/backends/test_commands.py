@@ -98,7 +98,7 @@ def test_check_with_no_flags_is_a_whole_report_and_names_a_wrong_operator(monkey
     assert {"PyTorch", "System", "Backend"} <= {row[0] for row in rows}
     assert ["cpu", "project", "FAILED"] in rows
     assert ["cpu", "add_norm", "0e+00"] in rows
-    assert "gate on cpu: its results are wrong" in err
+    assert "project on cpu: its results are wrong" in err
 
 
 def test_devices_notices_a_gpu_that_pytorch_counts_and_cannot_start(monkeypatch, capsys):

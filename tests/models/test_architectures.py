@@ -111,7 +111,7 @@ def test_a_fault_in_one_layer_of_a_deep_model_is_found(shape, unchecked, monkeyp
 
 
 def test_a_wrong_fusion_is_dropped_alone(unchecked, monkeypatch):
-    monkeypatch.setattr(plain, "gate", lambda gate_up, _: gate_up.chunk(2, -1)[0])
+    monkeypatch.setattr(plain, "ACTIVATIONS", {"silu": torch.tanh})
     model = load(seeded.folder("llama"))
     assert model.parts[0].site.choices == set(assembly.FUSIONS) - {"mlp"}
     np.testing.assert_allclose(decoded(model), expected(seeded.build("llama")), atol=2e-4)

@@ -155,7 +155,7 @@ def test_without_triton_one_line_says_so(runner, monkeypatch, caplog, system, pa
     monkeypatch.setattr(trial, "sys", SimpleNamespace(platform=system))
     findings = trial.fuse(runner, runner.parts[0], capture=True)
     assert [each.name for each in findings if each.fault] == [
-        name for name in trial.OPERATORS if name != "convolve"
+        name for name in trial.OPERATORS if name not in ("convolve", "add_up", "project_heads")
     ]
     (line,) = (each.message for each in caplog.records if each.name.startswith("strata"))
     assert line.endswith(f"pip install {package}")

@@ -410,7 +410,8 @@ def _with_splits(
 ) -> tl.tuple:
     """Adds a run of splits in order. All are asked for first, so that memory is awaited once."""
     first, count, splits = run
-    higher, parts = folded[0], ()
+    higher = folded[0]
+    parts: tl.tuple = ()
     for step in tl.static_range(most):
         place = first + step
         if is_even:  # a sliding window's splits lie in a ring

@@ -6,6 +6,7 @@ depend on the tile, and the tile is free to suit the number of rows.
 
 # mypy: allow-untyped-decorators
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -51,7 +52,7 @@ def project(rows: Tensor, linear: Linear, gate: str | None = None, is_wide: bool
 
 
 def project_heads(rows: Tensor, matrices: Tensor) -> Tensor:
-    return multiply(rows.flatten(0, 1), matrices, None).unflatten(0, rows.shape[:2])
+    return torch.unflatten(multiply(rows.flatten(0, 1), matrices, None), 0, rows.shape[:2])
 
 
 def multiply(
@@ -93,7 +94,8 @@ def _launch(
     *several, _, inputs = weights.shape
     outputs, target, size = products.shape[1], platform.target(rows.device), weights.nbytes
     heads = several[0] if several and not choices else 1
-    count, choose, planes, form = rows.shape[0] // heads, tile_for, None, None
+    count, planes, form = rows.shape[0] // heads, None, None
+    choose: Callable[..., Tile] = tile_for
     if isinstance(weights, Packed):
         rows, choices = _in_stored_order(rows, weights.columns, choices)
         planes, form = planes_and_form(weights, rows)

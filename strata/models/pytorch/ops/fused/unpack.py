@@ -12,6 +12,7 @@ constant or a view. So fields are parted by `tl.join`, never by `tl.arange` or a
 from dataclasses import dataclass
 from functools import cache
 from operator import itemgetter
+from typing import Any
 
 import torch
 import triton
@@ -70,7 +71,7 @@ def _form(
     # One instruction needs a rounded offset. That is exact, or far below the codes' own error.
     is_exact = layout.zero is not None and layout.zero.bit_count() <= 1 and not layout.has_mins
     is_direct = in_pairs and dtype == torch.bfloat16 and (is_exact or layout.bits <= 4)
-    given = layout._asdict() | {"table": ()}
+    given: dict[str, Any] = layout._asdict() | {"table": ()}
     if layout.values == "table":
         raised = torch.tensor(layout.table).add(128).to(torch.uint8)
         given |= {"table": tuple(raised.view(torch.int32).tolist()), "zero": 128}
