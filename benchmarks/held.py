@@ -21,6 +21,7 @@ _SERVING = {
     "spare_slots": SERVER_SLOTS - 1,
     "memory_share": 1.0,
     "progress": False,
+    "runner": "pytorch",
 }
 
 

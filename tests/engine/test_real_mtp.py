@@ -66,9 +66,9 @@ def test_a_trained_heads_drafts_hold_from_cold_and_after_each_kind_of_cache_hit(
     run = driver(device)
     cold = answer(run, mtp.cycle(10), 30)
     live = answer(run, mtp.cycle(45), 30)
-    answer(run, [*mtp.cycle(40, 50), seeded.END_OF_TURN, *mtp.cycle(2, 90)], 1)
-    restored = answer(run, mtp.cycle(33, 50), 30)  # one token past a snapshot
-    assert (cold.reused, live.reused, restored.reused) == (0, 39, 32)
+    answer(run, [*mtp.cycle(72, 50), seeded.END_OF_TURN, *mtp.cycle(2, 90)], 1)
+    restored = answer(run, mtp.cycle(65, 50), 30)  # one token past a snapshot, with any page size
+    assert (cold.reused, live.reused, restored.reused) == (0, 39, 64)
     for result in cold, live, restored:
         assert accepted(result) > 0.8 and result.end.windows <= 11
     assert cold.tokens == mtp.cycle(30, 10)

@@ -96,8 +96,12 @@ def test_long_chunks_err_no_more_than_transformers_at_that_precision(kind, dtype
     rows += [run(model, Feed(1, ids[at : at + 4], 4)) for at in (1496, 1500)]
     narrow = type(original).from_pretrained(seeded.folder(kind, **WIDE_HEADS), dtype=dtype)
     rounded = narrow.requires_grad_(False).cuda()(torch.tensor([ids]).cuda()).logits[0, -12:]
-    allowed = 2 * np.linalg.norm(rounded.float().cpu().numpy() - exact)
-    assert np.linalg.norm(np.vstack(rows) - exact) <= allowed + 2e-4 * np.linalg.norm(exact)
+    ours, theirs = (
+        np.linalg.norm(each - exact) / np.linalg.norm(exact)
+        for each in (np.vstack(rows), rounded.float().cpu().numpy())
+    )
+    print(f"{kind} in {dtype} errs by {ours:.5f}, and transformers by {theirs:.5f}")
+    assert ours <= max(theirs, 2e-4)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

@@ -2,7 +2,9 @@
 
 import json
 import logging
+import re
 import shutil
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +17,7 @@ from strata.config import Config
 from strata.errors import InputError, ModelError, OutOfMemoryError
 from strata.models.load import load_model
 from strata.models.protocol import Feed
+from strata.models.pytorch import assembly
 from tests.support import seeded
 from tests.support.contract import begin, run, tokens
 
@@ -144,6 +147,23 @@ def test_bfloat16_logits_reach_the_kernels_as_they_are(kind):
     assert (logits.dtype, logits.shape) == (torch.bfloat16, (2, 515))
     expected = seeded.build(kind)(torch.tensor([IDS])).logits[0, -2:]
     assert (logits - expected).norm() < 0.1 * expected.norm()
+
+
+@pytest.mark.parametrize("kind", ["llama", "hybrid"])
+def test_a_layers_weights_are_freed_before_the_next_layer_is_joined(kind, monkeypatch):
+    folder, swap, originals, alive = seeded.folder(kind), assembly._swap, [], []
+    load(folder)  # its twin is checked only once
+
+    def noting(module, prefix, *others):
+        if re.fullmatch(r"model\.layers\.\d+\.", prefix):
+            alive.append(sum(each() is not None for each in originals))
+            joined = (w for name, w in module.named_parameters() if name.endswith("up_proj.weight"))
+            originals.extend(map(weakref.ref, joined))
+        swap(module, prefix, *others)
+
+    monkeypatch.setattr(assembly, "_swap", noting)
+    load(folder)
+    assert len(originals) > 1 and alive == [0] * len(alive)
 
 
 def test_a_pass_that_runs_out_of_memory_changes_nothing():

@@ -148,8 +148,9 @@ def _stage_model(model: Any, prefix: str, plan: Plan, site: Site, numbers: range
     """A copy of the model that shares its weights, and skips the layers of other stages."""
     layers = model.get_submodule(prefix)
     shared: dict[int, Any] = {id(weight): weight for weight in model.parameters()}
-    shared[id(layers)] = nn.ModuleList()
+    own_layers = shared[id(layers)] = nn.ModuleList()
     copied = copy.deepcopy(model, shared)
+    del shared  # or each weight would outlive the joined matrix that takes its place
     site.choices.update(plan.fusions)
     _localise(copied, site, first=numbers.start == 0, last=numbers.stop == len(layers))
     _swap(copied, "", plan, site)
@@ -163,7 +164,7 @@ def _stage_model(model: Any, prefix: str, plan: Plan, site: Site, numbers: range
             layer = _hollow(layer, lambda *_, **__: site.batch.received)
         else:
             layer = _hollow(layer, _end_stage)
-        shared[id(layers)].append(layer)
+        own_layers.append(layer)
     return cast(nn.Module, copied)
 
 

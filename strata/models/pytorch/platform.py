@@ -113,10 +113,10 @@ def free_share(device: torch.device, share: float) -> int:
     It goes by the card's size, so replicas that load at the same time do not count each other.
     """
     vendor = torch.get_device_module(device)
-    own = vendor.memory_reserved(device) + _DRIVER_BYTES
-    return min(
-        free_bytes(device), int(share * vendor.get_device_properties(device).total_memory) - own
-    )
+    reserved = vendor.memory_reserved(device)
+    holes = reserved - vendor.memory_allocated(device)  # between weights, and of no use to a pool
+    allowed = int(share * vendor.get_device_properties(device).total_memory) - _DRIVER_BYTES
+    return int(min(free_bytes(device) - holes, allowed - reserved))
 
 
 @contextmanager
@@ -144,6 +144,24 @@ def any_length_attention(device: torch.device) -> AbstractContextManager[Any]:
 def release_cached(device: torch.device) -> None:
     if device.type != "cpu":
         torch.get_device_module(device).empty_cache()
+
+
+@contextmanager
+def aside(device: torch.device) -> Iterator[None]:
+    """For work on a GPU whose temporaries no lasting tensor is to share a block with.
+
+    The allocator could else never give the rest of that block back. It keeps streams' blocks apart.
+    """
+    vendor, stream = torch.get_device_module(device), _side_stream(device)
+    stream.wait_stream(vendor.current_stream(device))
+    with vendor.stream(stream):
+        yield
+    vendor.current_stream(device).wait_stream(stream)
+
+
+@cache
+def _side_stream(device: torch.device) -> Any:
+    return torch.get_device_module(device).Stream(device)
 
 
 class Handoff(NamedTuple):

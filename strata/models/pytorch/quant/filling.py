@@ -1,8 +1,10 @@
 """Fills a model's outline with weights, one tensor at a time."""
 
+import copy
 import re
 import sys
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, TypeAlias
 
 import torch
@@ -10,6 +12,7 @@ from torch import Tensor, nn
 from transformers.utils.logging import tqdm
 
 from strata.errors import ModelError
+from strata.models.pytorch import platform
 from strata.models.pytorch.memory import room_for
 from strata.models.pytorch.quant.layouts import Matrix, Packed, Weight, parts_of, unpacked
 from strata.models.pytorch.structure import holds_experts, towers
@@ -21,6 +24,7 @@ A tensor has the shape of its parameter. A packed matrix is always `[..., output
 where a module keeps its experts transposed.
 """
 
+_ALIGNMENT = 256
 # Their owners compute with the weight itself: MLA folds it into others, and routers cast it.
 _UNPACKED = re.compile(r"(^|\.)(kv_b_proj|gate|router|router\.\w+)$")
 
@@ -49,6 +53,12 @@ def fill(
     if missing := [name for name, slot in slots.items() if id(slot) not in given]:
         raise ModelError(f"{origin} lacks {len(missing)} of its tensors, such as {missing[0]}")
     dtype, precise = outline.dtype, _kept_in_float32(outline)
+
+    def read(name: str, source: str, device: torch.device) -> Weight:
+        weight, slot = _suited(outline, name, sources[source](device), origin), slots[name]
+        kept = torch.float32 if any(re.search(p, name) for p in precise) else slot.dtype
+        return _typed(weight, dtype if isinstance(weight, Matrix) else kept, slot)
+
     bar = tqdm(
         desc="Loading weights",
         total=sum(slot.numel() for slot in slots.values()),
@@ -61,14 +71,28 @@ def fill(
         for name, slot in slots.items():
             source = name if name in sources else given[id(slot)]
             if source not in tied:
-                weight = sources[source](_device_of(source, devices))
-                kept = torch.float32 if any(re.search(p, name) for p in precise) else slot.dtype
-                weight = _suited(outline, name, weight, origin)
-                tied[source] = _typed(weight, dtype if isinstance(weight, Matrix) else kept, slot)
+                tied[source] = _compactly(partial(read, name, source), _device_of(source, devices))
             path, _, attribute = name.rpartition(".")
             put(outline.get_submodule(path), attribute, tied[source])
             bar.update(slot.numel())
     return outline.requires_grad_(False)
+
+
+def _compactly(read: Source, device: torch.device) -> Weight:
+    """Holes between a GPU's weights would otherwise take a third as much again."""
+    if device.type in ("cpu", "meta"):
+        return read(device)
+    with platform.aside(device):
+        weight = read(device)
+    if isinstance(weight, Tensor):
+        return copy.deepcopy(weight)
+    for part in parts_of(weight):
+        tensors = [part] if isinstance(part, Tensor) else [*part.parameters()]
+        sizes = [-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in tensors]
+        block = torch.empty(sum(sizes), dtype=torch.uint8, device=device)
+        for tensor, place in zip(tensors, block.split_with_sizes(sizes), strict=True):
+            tensor.data = platform.laid_out(place, [tensor])[0].copy_(tensor)
+    return weight
 
 
 def put(module: nn.Module, name: str, weight: Weight) -> None:

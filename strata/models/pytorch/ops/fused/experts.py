@@ -90,7 +90,7 @@ def mix_experts(rows: Tensor, chosen: Tensor, weights: Tensor, experts: Experts)
     members = _members(chosen, experts)
     inner = multiply(rows, *up, gate=experts.gate, choices=Choices(chosen, count, members))
     inner = inner if experts.gate else experts.activate(inner)
-    outputs = multiply(inner, *down, choices=Choices(chosen, 1, members, True))
+    outputs = multiply(inner, *down, choices=Choices(chosen, 1, members))
     mixed = rows.new_empty(tokens, width := outputs.shape[1])
     _weighted_sum[tokens, cdiv(width, _SUM_BLOCK)](
         outputs, weights.contiguous(), mixed, count, width, _SUM_BLOCK, **chaining(rows)

@@ -30,7 +30,6 @@ from strata.models.pytorch.ops.fused.unpack import planes_and_form, unpack
 from strata.models.pytorch.quant.layouts import Packed, Weight, parts_of
 
 _PREFETCH_BYTES = 5 * 2**20  # about what memory delivers while the brief kernels before it run
-_SETTLED_BYTES = 16 * 2**20  # of chosen experts, fetched beside the product before
 _ROW_TILES_TOGETHER = tl.constexpr(8)  # they share each tile of weights while it is in the cache
 
 
@@ -42,8 +41,6 @@ class Choices(NamedTuple):
     """So many choices in a row take the same row of inputs."""
     members: Tensor | None
     """`[tiles, rows]`: choices of one matrix, then -1. Without it each choice has its own tile."""
-    are_settled: bool = False
-    """Whether the kernel before has read them, so that this one may before its turn."""
 
 
 def project(rows: Tensor, linear: Linear, gate: str | None = None, is_wide: bool = False) -> Tensor:
@@ -111,14 +108,13 @@ def _launch(
     rows, output_tiles = rows.contiguous(), cdiv(outputs, tile.outputs)
     is_aligned = weights.is_contiguous() and not inputs % 16 and not weights.data_ptr() % 16
     described = tile.described and is_aligned and not several and not rows.data_ptr() % 16
-    share = _PREFETCH_BYTES / size if not several and row_tiles == 1 else 0
-    if choices and choices.are_settled:
-        share = _SETTLED_BYTES * several[0] / (size * row_tiles)
-    prefetched = int(inputs * min(share, 1)) // 64 * 64 if is_aligned else 0
+    prefetched = 0
+    if is_aligned and not several and row_tiles == 1:
+        prefetched = min(inputs, _PREFETCH_BYTES * inputs // size) // 64 * 64
     _multiply[row_tiles * output_tiles, heads](
         _described(rows, tile.rows, tile.inputs) if described else rows,
         _described(weights, tile.outputs, tile.inputs) if described and not form else weights,
-        *(biases, products, *(choices or (None, 1, None))[:3], count, row_tiles, outputs, inputs),
+        *(biases, products, *(choices or (None, 1, None)), count, row_tiles, outputs, inputs),
         *(weights.stride(0) if several else 0, *weights.stride()[-2:], prefetched),
         *(products.stride(0), planes),
         form=form,
@@ -211,13 +207,11 @@ def _multiply(  # noqa: C901 (its branches are decided at compile time)
         _ROW_TILES_TOGETHER,
     )
     first_line, halves = output_tile * output_block, (1 if gate is None else 2)
-    if chained and not described and members is None:
-        earlier = 0 if chosen is None else tl.load(chosen + row_tile, prefetched > 0, 0)
-        earlier *= halves * outputs
+    if chained and not described and chosen is None:
         for plane in tl.static_range(1 if form is None else 2):
             if form is None or (form.lengths[plane] and not form.lengths[plane] % 4):
                 length = inputs if form is None else form.lengths[plane]
-                at = (weights if form is None else planes[plane]) + earlier * length
+                at = weights if form is None else planes[plane]
                 wanted = prefetched * length // inputs // 8 * 8
                 _prefetch(at, first_line, outputs, length, wanted, halves, output_block, threads)
     take_turn(chained)
