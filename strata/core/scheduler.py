@@ -50,6 +50,7 @@ class Scheduler:
         self._chunk_limit = rules.chunk
         self._running_limit = len(cache.slots)
         self._forgetting = 0
+        self._was_mixed = False
         self._is_full = False
         """Nothing more is admitted until a sequence or a transfer ends."""
 
@@ -136,6 +137,10 @@ class Scheduler:
         short = [] if in_flight else [each for each in growing if not self._has_room(each)]
         self.cache.prepare()
         budget = min(self.rules.short_chunk if decoding else self.rules.chunk, self._chunk_limit)
+        # A pass of windows alone is so quick that one after each chunk costs a prompt little.
+        if decoding and (_is_mixed(in_flight) if in_flight else self._was_mixed):
+            budget = 0
+        self._was_mixed = False
         # One that has no page to write to sits the pass out.
         ready = [each for each in self.running.values() if each not in short]
         parts = plan_parts(ready, in_flight, self.rules, budget, guesses)
@@ -161,6 +166,7 @@ class Scheduler:
 
     def commit(self, parts: abc.Sequence[Part], outcomes: abc.Sequence[Outcome]) -> list[int]:
         """Turn a pass's outcomes into events. Returns how many of each part's tokens to keep."""
+        self._was_mixed = _is_mixed(parts)
         # Fires come first, so that a neighbour which ends in this same window is not kept.
         fired = self._guard(parts, outcomes)
         return [
@@ -360,6 +366,11 @@ class Scheduler:
                     other.checkpoints.add(length)
                 return True
         return False
+
+
+def _is_mixed(parts: abc.Sequence[Part]) -> bool:
+    """Whether windows wait for a chunk."""
+    return {State.PREFILL, State.DECODE} <= {part.sequence.state for part in parts}
 
 
 def _take(sequence: Sequence, outcome: Outcome) -> Cause | StrataError | None:

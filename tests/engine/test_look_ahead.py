@@ -165,14 +165,14 @@ def test_a_long_chunk_is_queued_ahead_only_if_it_can_hold_up_nobody(slots, overl
     assert (len(run.model.passes), run.model.overlaps) == (3, overlaps)
 
 
-def test_a_new_prompt_waits_for_one_window_and_then_shares_each_pass():
+def test_a_new_prompt_waits_for_one_window_and_then_shares_every_other_pass():
     run = ahead(babbles, chunk=10, spec=1, slots=2)
     stream = run.submit([9], 100)
     run.until(lambda: len(stream.tokens) == 10)
     newcomer = run.submit(list(range(50)))
     run.until(lambda: newcomer.tokens)
-    assert [len(feeds) for feeds in run.model.passes[10:]] == [1, 2, 2, 2, 2, 2]
-    assert (len(stream.tokens), awaited(run.model.passes[10:])) == (16, 5)
+    assert [len(feeds) for feeds in run.model.passes[10:]] == [1, 2] * 5
+    assert (len(stream.tokens), awaited(run.model.passes[10:])) == (20, 9)
 
 
 def mixed_replies(run):

@@ -49,7 +49,7 @@ def test_chunks_are_long_alone_and_short_beside_a_stream_and_prompts_share_one()
     run.until(lambda: stream.tokens)
     run.submit([21] * 400, 1), run.submit([22] * 100, 1)
     run.finish()
-    assert prefills(run)[:5] == [[1024], [76], [156, 100], [244], []]
+    assert prefills(run)[:6] == [[1024], [76], [156, 100], [], [244], []]
 
 
 def test_short_prompts_cannot_starve_a_long_one():
