@@ -64,8 +64,17 @@ def _on_gpu(options: Config) -> Model:
     if options.dtype == "float16" and overflows_float16(architecture):
         raise NeedsLlamaCpp("on the fast path --dtype float16 is also the type of activations")
     model = _on_pytorch(options, _USEFUL_CONTEXT if _has_llama_cpp() else 0)
+    if _unpacks_slowly(model) and _has_llama_cpp() and library.gpus():
+        model.close()
+        raise NeedsLlamaCpp("the fast path's matmul failed its trial on this GPU")
     _log.info(f"{options.model} runs on Strata's fast path, because {model.device} holds it")
     return model
+
+
+def _unpacks_slowly(model: Model) -> bool:
+    from strata.models.pytorch.runner import Runner
+
+    return isinstance(model, Runner) and any("project" not in each.fused for each in model.parts)
 
 
 def _on_pytorch(options: Config, least_context: int = 0) -> Model:

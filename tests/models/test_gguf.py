@@ -259,3 +259,21 @@ def test_auto_says_what_it_took(file, monkeypatch, caplog):
     with caplog.at_level(logging.INFO, "strata"):
         load(file, runner="auto", device="cpu").close()
     assert "runs on Strata's fast path, because cpu holds it" in caplog.text
+
+
+def test_auto_leaves_a_gpu_whose_matmul_is_unfused_to_llama_cpp(file, monkeypatch, caplog):
+    monkeypatch.setattr(choice, "_against_device", lambda _: None)
+    monkeypatch.setattr(choice, "_has_llama_cpp", lambda: True)
+    monkeypatch.setattr(choice, "load_runner", lambda _: "llama.cpp's runner")
+    monkeypatch.setattr(library, "needed_because", lambda *_: None)
+    monkeypatch.setattr(library, "gpus", lambda: ["a card"])
+    with caplog.at_level(logging.INFO, "strata"):
+        assert load(file, runner="auto", device="cpu") == "llama.cpp's runner"
+    assert "because the fast path's matmul failed its trial" in caplog.text
+
+
+def test_beside_a_draft_model_the_default_context_is_llama_cpps(contents, tmp_path):
+    metadata, tensors = contents
+    file = writer.write(tmp_path / "a.gguf", metadata | {"qwen3.context_length": 40_960}, tensors)
+    contexts = [load(file, context=None, draft_model=each).context for each in (None, file)]
+    assert contexts == [40_960, 32_768]

@@ -1,6 +1,8 @@
 """Packed matrices hold their terms exactly, and a model of them computes as its unpacked copy."""
 
 import copy
+from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -16,7 +18,7 @@ from strata.models.pytorch.devices import Share
 from strata.models.pytorch.experts import Experts
 from strata.models.pytorch.linear import Linear
 from strata.models.pytorch.placement import Placement, layout_for
-from strata.models.pytorch.quant import samples
+from strata.models.pytorch.quant import filling, samples
 from strata.models.pytorch.quant.filling import fill, put
 from strata.models.pytorch.quant.layouts import Matrix, join, look_up, pack, parts_of, stack
 from strata.models.pytorch.structure import weight_bytes
@@ -106,6 +108,18 @@ def test_columns_in_different_orders_stay_apart():
     joined = join([first, first, second])
     assert len(parts_of(joined)) == 2
     assert torch.equal(joined.unpack(), torch.cat([m.unpack() for m in (first, first, second)]))
+
+
+@pytest.mark.parametrize("name", ["Q4_K", "IQ4_XS", "GPTQ, act-order"])
+def test_compacted_matrices_keep_their_values_and_are_freed_by_a_join(name, monkeypatch):
+    monkeypatch.setattr(filling, "_UNPOOLED", ())
+    monkeypatch.setattr(filling.platform, "aside", lambda _: nullcontext())
+    read = partial(samples.seeded, name, (64, 1024), torch.float32)
+    joined = join([filling._compactly(read, torch.device("cpu")) for _ in range(2)])
+    assert torch.equal(joined.unpack(), read().unpack().repeat(2, 1))
+    assert (
+        sum(each.untyped_storage().nbytes() for each in joined.parameters()) < 1.01 * joined.nbytes
+    )
 
 
 def packed_copy(model):

@@ -13,6 +13,8 @@ from torch import nn
 
 from strata.config import Config
 from strata.errors import InputError, ModelError, OutOfMemoryError
+from strata.models.gguf.room import DEFAULT_CONTEXT
+from strata.models.names import is_gguf
 from strata.models.protocol import Model
 from strata.models.pytorch import checkpoint, mtp_weights, parity
 from strata.models.pytorch.assembly import Plan, assemble, state_versions, warn_of_no_mtp
@@ -149,6 +151,8 @@ def _place(
 ) -> Placement:
     config = outline.config.get_text_config()
     longest = max(getattr(config, "max_position_embeddings", None) or 0, 0) or _UNBOUNDED_CONTEXT
+    if options.draft_model and is_gguf(options.model) and not options.context:
+        longest = min(longest, DEFAULT_CONTEXT)  # as on llama.cpp; a draft model must hold it too
     head = outline.get_output_embeddings() or nn.Identity()  # remote code may not name its own
     tied = not {*head.parameters()}.isdisjoint(outline.get_input_embeddings().parameters())
     before = weight_bytes(outline) - weight_bytes(layers_of(outline)[1])

@@ -3,7 +3,7 @@
 import copy
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -25,6 +25,7 @@ where a module keeps its experts transposed.
 """
 
 _ALIGNMENT = 256
+_UNPOOLED = ("cpu", "meta")
 # Their owners compute with the weight itself: MLA folds it into others, and routers cast it.
 _UNPACKED = re.compile(r"(^|\.)(kv_b_proj|gate|router|router\.\w+)$")
 
@@ -80,19 +81,25 @@ def fill(
 
 def _compactly(read: Source, device: torch.device) -> Weight:
     """Holes between a GPU's weights would otherwise take a third as much again."""
-    if device.type in ("cpu", "meta"):
+    if device.type in _UNPOOLED:
         return read(device)
     with platform.aside(device):
         weight = read(device)
     if isinstance(weight, Tensor):
         return copy.deepcopy(weight)
     for part in parts_of(weight):
-        tensors = [part] if isinstance(part, Tensor) else [*part.parameters()]
-        sizes = [-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in tensors]
-        block = torch.empty(sum(sizes), dtype=torch.uint8, device=device)
-        for tensor, place in zip(tensors, block.split_with_sizes(sizes), strict=True):
-            tensor.data = platform.laid_out(place, [tensor])[0].copy_(tensor)
+        own = {"low": part} if isinstance(part, Tensor) else dict(part.named_parameters())
+        _move_to_one_block([own.pop(name) for name in Packed.PLANES if name in own])
+        for tensor in own.values():  # these outlive the planes, when matrices are joined
+            _move_to_one_block([tensor])
     return weight
+
+
+def _move_to_one_block(tensors: Sequence[Tensor]) -> None:
+    sizes = [-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in tensors]
+    block = torch.empty(sum(sizes), dtype=torch.uint8, device=tensors[0].device)
+    for tensor, place in zip(tensors, block.split_with_sizes(sizes), strict=True):
+        tensor.data = platform.laid_out(place, [tensor])[0].copy_(tensor)
 
 
 def put(module: nn.Module, name: str, weight: Weight) -> None:
