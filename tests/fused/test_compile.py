@@ -29,8 +29,8 @@ CARDS = {
     "gfx942": (Target("hip", "gfx942", 65_536), 64, torch.bfloat16),
 }
 MOST_SPILLS = 32  # registers; AMD's compiler reports them
-# Attention over heads of 512 lanes is too much for some cards. docs/models.md says what follows.
-WIDE, WIDE_SPILLS = {"Gemma 4", "GLM-4.7"}, {"gfx1100": 256, "gfx1201": 256}
+# Attention over 512 lanes, or 256 of 8 bits, is too much for some cards. See docs/models.md.
+WIDE, WIDE_SPILLS = {"Gemma 4", "GLM-4.7", "Qwen3.5, int8"}, {"gfx1100": 256, "gfx1201": 256}
 UNFIT = {"sm_75": {("GLM-4.7", "_attend_part")}}
 
 

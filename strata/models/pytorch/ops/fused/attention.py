@@ -20,7 +20,13 @@ from torch import Tensor, float32
 from strata.models.pytorch import platform
 from strata.models.pytorch.batch import Batch, Segment
 from strata.models.pytorch.ops.fused.heads import rotate_and_store
-from strata.models.pytorch.ops.fused.launch import chaining, next_power_of_2, take_turn, tile_starts
+from strata.models.pytorch.ops.fused.launch import (
+    chaining,
+    is_radeon,
+    next_power_of_2,
+    take_turn,
+    tile_starts,
+)
 from strata.models.pytorch.ops.fused.matmul import dot_options
 from strata.models.pytorch.state.attention import Attention, Rotation
 from strata.models.pytorch.state.kv import LARGEST_CODE
@@ -149,18 +155,17 @@ def tile_for(
     is_chunk = is_chunk and itemsize == 2
     if target.arch == 75:
         itemsize = 4  # Triton has no tensor cores for Turing, and widens a product's operands
-    # Radeon cards have few registers a thread, and spill what does not fit them.
-    is_radeon = str(target.arch).startswith("gfx1")
+    is_cramped = is_radeon(target)
     # Wide heads gain by larger tiles, for which only a data centre's cards have room.
     more = 2 if block > 128 and itemsize == 2 and target.shared_bytes > _ROOMY_BYTES else 1
-    keys = min(max(more * _KEY_BLOCK_BYTES // (block * itemsize), 16), 16 if is_radeon else 64)
+    keys = min(max(more * _KEY_BLOCK_BYTES // (block * itemsize), 16), 16 if is_cramped else 64)
     # These cards have other instructions for 64 rows, which add 8-bit operands in another order.
     has_both = target.backend == "cuda" and 90 <= int(target.arch) < 120 and itemsize == 2
     least = max(_CHUNK_ROWS if int8 and has_both else _WINDOW_ROWS, next_power_of_2(group))
-    fewer = (4 if int8 else 2) if is_radeon and block > 128 else 1
+    fewer = min(max(block // 64, 1), 4) if is_cramped else 1
     fewer *= max(block // _WIDE, 1)
     most = max(more * _CHUNK_ROWS // fewer, least) if is_chunk else least
-    depths = (3, 2, 1) if target.backend == "cuda" else (1,) if is_radeon else (2, 1)
+    depths = (3, 2, 1) if target.backend == "cuda" else (1,) if is_cramped else (2, 1)
     for rows, stages in product((most, max(most // 2, least), least), depths):
         is_wide_dot = has_both and rows >= _CHUNK_ROWS  # they keep a buffer more
         buffers = max(2 * (stages - (not is_wide_dot)), 1)

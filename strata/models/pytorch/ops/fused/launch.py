@@ -38,6 +38,11 @@ def is_hopper_or_later(target: platform.Target) -> bool:
     return is_new and not triton.knobs.runtime.interpret
 
 
+def is_radeon(target: platform.Target) -> bool:
+    """They have few registers a thread, and spill what does not fit them."""
+    return str(target.arch).startswith("gfx1")
+
+
 def chaining(like: Tensor, starts_early: bool = True) -> dict[str, Any]:
     """Keywords for a kernel that calls `take_turn`."""
     if is_hopper_or_later(platform.target(like.device)):

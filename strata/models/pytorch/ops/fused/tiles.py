@@ -5,7 +5,7 @@ from math import ceil
 from typing import NamedTuple
 
 from strata.models.pytorch import platform
-from strata.models.pytorch.ops.fused.launch import is_hopper_or_later
+from strata.models.pytorch.ops.fused.launch import is_hopper_or_later, is_radeon
 from strata.models.pytorch.quant.fields import SPAN
 
 _FEW_ROWS, _FEWEST_ROWS = 16, 8  # the least that `tl.dot` takes on any card, and on NVIDIA's
@@ -50,7 +50,7 @@ def tile_for(
 ) -> Tile:
     """Experts state no `outputs`. `python -m benchmarks.tiles` finds these sizes on an H200."""
     if itemsize > 2 or target.arch == 75:  # no tensor cores, and operands of 4 bytes
-        return Tile(rows, 32, 32, 4, 2)
+        return Tile(rows, 32, 32, 4, 2) if target.backend == "cuda" else Tile(rows, 32, 16, 8, 2)
     halves, room = 1 + is_gated, target.shared_bytes
     if outputs is None:
         tile = _EXPERT_TILES[rows]
@@ -68,8 +68,9 @@ def tile_for(
         width, warps = (128 // halves, 8) if is_wide else (64, 4)
         tile = Tile(rows, width, 64, warps, 5, False, is_long and is_hopper_or_later(target))
     if target.backend != "cuda":  # their pipelines are shallow, and go through registers
-        width = min(tile.outputs, 128 // halves)
-        tile = tile._replace(outputs=width, inputs=min(tile.inputs, 64), stages=2)
+        width = min(tile.outputs, (64 if is_radeon(target) else 128) // halves)
+        warps = 8 if rows == 128 else tile.warps
+        tile = tile._replace(outputs=width, inputs=min(tile.inputs, 64), warps=warps, stages=2)
     stages = min(tile.stages, 4)
     while tile.inputs > 16 and _shared_bytes(tile, halves) > room:
         is_deep = tile.stages > 3
@@ -98,7 +99,8 @@ def packed_tile_for(
     halves = 1 + is_gated
     if itemsize > 2 or target.arch == 75 or target.backend != "cuda":
         has_cores = itemsize == 2 and target.arch != 75
-        return Tile(rows, 32 if has_cores else 16, SPAN, 4 if rows < 128 else 8, 1 + has_cores)
+        width, warps = 32 // halves if has_cores else 16, 4 if rows < 64 else 8
+        return Tile(rows, width, SPAN, warps, 1 + has_cores)
     lines, room = halves * (outputs or 0), target.shared_bytes
     if rows == _FEWEST_ROWS and 0 < lines <= 32 * target.processors:
         tile = Tile(rows, 32 // halves, 512, 4, 3, False)  # a warp's share is only eight lines
