@@ -31,7 +31,8 @@ def wait_for(condition, seconds=60):
 
 def is_gone(process):
     try:
-        return process.status() == psutil.STATUS_ZOMBIE
+        # Windows soon gives its id to another, which only `is_running` notices.
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
 
