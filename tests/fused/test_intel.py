@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from strata.models.pytorch import specimens
 from strata.models.pytorch.platform import Target
 from tests.fused import test_compile
 
@@ -41,4 +42,7 @@ def test_kernels_fit_the_card(card, monkeypatch):
     arc.get_current_target = lambda: GPUTarget("xpu", features, 32)
     monkeypatch.setattr(driver, "active", arc)  # in Triton 3.3, not yet a view of `_active`
     monkeypatch.setattr(driver, "_active", arc, raising=False)
+    # PyPI has only 3.3, whose constants cannot do what `unpack` asks of them.
+    floats = {name: each for name, each in specimens.SPECIMENS.items() if "4 bits" not in name}
+    monkeypatch.setattr(specimens, "SPECIMENS", floats)
     test_compile.test_kernels_fit_the_card(card)

@@ -3,6 +3,8 @@
 They are invariant: a token's result has the same bits whatever else the pass holds. Tiles change
 with the size of a pass, so each sum is either taken by `tl.dot`, in order over its inner dimension,
 or by a kernel that has one shape for every pass.
+
+Kernels use no `and` or `or`, which Triton 3.3 has only in part.
 """
 
 from strata.models.pytorch.ops.fused.attention import attend

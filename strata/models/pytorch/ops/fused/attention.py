@@ -355,7 +355,7 @@ def _attend_part(  # noqa: C901 (most of its branches are decided at compile tim
 @triton.jit
 def _widened(codes: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """A code is exact in any type. Rounding it to bfloat16 would cost a Radeon its registers."""
-    if codes.dtype == tl.int8 and dtype == tl.bfloat16:
+    if (dtype == tl.bfloat16) & (codes.dtype == tl.int8):
         bits = codes.to(tl.float32).to(tl.int32, bitcast=True)
         return (bits >> 16).to(tl.int16).to(dtype, bitcast=True)
     else:  # noqa: RET505 (Triton would compile what follows a return)

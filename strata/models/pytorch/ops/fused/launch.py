@@ -62,10 +62,18 @@ def take_turn(
     """
     if chained:
         if is_brief:
-            tl.extra.cuda.gdc_launch_dependents()
-        tl.extra.cuda.gdc_wait()
-        if not is_brief and yields:
-            tl.extra.cuda.gdc_launch_dependents()
+            _control("launch_dependents")
+        _control("wait")
+        if not is_brief:  # noqa: SIM102 (this one is decided at compile time)
+            if yields:
+                _control("launch_dependents")
+
+
+@triton.jit
+def _control(action: tl.constexpr) -> None:
+    """Triton has functions for it, but Intel's refuses a kernel that so much as names them."""
+    code: tl.constexpr = "griddepcontrol." + action + "; // $0"
+    tl.inline_asm_elementwise(code, "=r", [], tl.int32, is_pure=False, pack=1)
 
 
 def tile_starts(batch: Batch, segment: Segment, tokens: int | None) -> Tensor:

@@ -207,13 +207,18 @@ def _multiply(  # noqa: C901 (its branches are decided at compile time)
         _ROW_TILES_TOGETHER,
     )
     first_line, halves = output_tile * output_block, (1 if gate is None else 2)
-    if chained and not described and chosen is None:
-        for plane in tl.static_range(1 if form is None else 2):
-            if form is None or (form.lengths[plane] and not form.lengths[plane] % 4):
-                length = inputs if form is None else form.lengths[plane]
-                at = weights if form is None else planes[plane]
-                wanted = prefetched * length // inputs // 8 * 8
-                _prefetch(at, first_line, outputs, length, wanted, halves, output_block, threads)
+    if chained & (chosen is None) & (not described):
+        if form is None:
+            wanted = prefetched * inputs // inputs // 8 * 8
+            _prefetch(weights, first_line, outputs, inputs, wanted, halves, output_block, threads)
+        else:
+            for plane in tl.static_range(2):
+                if form.are_aligned[plane]:
+                    at, length = planes[plane], form.lengths[plane]
+                    wanted = prefetched * length // inputs // 8 * 8
+                    _prefetch(
+                        at, first_line, outputs, length, wanted, halves, output_block, threads
+                    )
     take_turn(chained)
 
     places = row_tile * row_block + tl.arange(0, row_block)
@@ -235,7 +240,7 @@ def _multiply(  # noqa: C901 (its branches are decided at compile time)
         weights += matrix.to(tl.int64) * matrix_step + columns * input_step
         weights += tl.minimum(lines, outputs - 1).to(tl.int64)[:, None] * output_step
     # A packed tile has both halves, eight lines of each in turn, so that one thread gets a pair.
-    is_woven: tl.constexpr = form is not None and gate is not None
+    is_woven: tl.constexpr = False if form is None else gate is not None
     stored = tl.arange(0, output_block * (1 + is_woven))
     if is_woven:
         own = tl.minimum(first_line + stored // 16 * 8 + stored % 8, outputs - 1)
@@ -263,7 +268,7 @@ def _multiply(  # noqa: C901 (its branches are decided at compile time)
             part, tile = _regrouped(part), _regrouped(tile)
         sums = _accumulate(sums, part, tile, weights_first)
         if form is not None:
-            sums = _awaited(sums) if form.in_pairs and not regrouped else sums
+            sums = _awaited(sums) if form.in_pairs & (not regrouped) else sums
         elif gate is not None:
             if described:
                 tile = weights.load([outputs + first_line, start])

@@ -49,6 +49,12 @@ class Form:
     blocks: int
     lengths: tuple[int, ...]
     """The words in a row of each plane."""
+    are_aligned: tuple[bool, ...]
+    """Whether each plane is there, with rows that can be prefetched."""
+    is_float: bool
+    is_nibble: bool
+    is_twofold: bool
+    """Whether each group has a min or a zero beside its scale."""
     in_pairs: bool
     """By NVIDIA's instructions for two 16-bit floats. Otherwise it is computed in float32."""
     shrunk: int
@@ -82,6 +88,10 @@ def _form(
         spans=triton.cdiv(inputs, SPAN),
         blocks=layout.block and triton.cdiv(inputs, layout.block),
         lengths=lengths,
+        are_aligned=tuple(length > 0 and length % 4 == 0 for length in lengths),
+        is_float=layout.values in ("e2m1", "e4m3"),
+        is_nibble=layout.values == "integer" and layout.bits == 4,
+        is_twofold=layout.has_mins or layout.zero is None,
         in_pairs=in_pairs,
         shrunk=_SHRUNK if is_direct else 0,
     )
@@ -101,9 +111,8 @@ def unpack(
     `lines` count through all experts, and `width` is a multiple of `SPAN`.
     """
     # In pairs, a code is read as so small a float that its scale has to make up for it.
-    is_float: tl.constexpr = form.values == "e2m1" or form.values == "e4m3"
-    least: tl.constexpr = (126 if form.bits == 4 else 120) if is_float else 133  # in bfloat16
-    partly: tl.constexpr = dtype.fp_mantissa_width - 1 if form.in_pairs and not is_float else 0
+    least: tl.constexpr = (126 if form.bits == 4 else 120) if form.is_float else 133  # in bfloat16
+    partly: tl.constexpr = dtype.fp_mantissa_width - 1 if form.in_pairs & (not form.is_float) else 0
     gain: tl.constexpr = 2.0 ** (least - form.shrunk if form.shrunk else partly)
     scale, zero, offset = _terms(planes[3], planes[4], lines, start, form, width, gain)
     if form.values == "grid":
@@ -118,7 +127,7 @@ def unpack(
         if form.zero != 0:  # in two factors, since Triton flushes a subnormal constant
             offset = scale * 2.0**-64 * (zero * -(2.0 ** (64 - least)))
         scale = _spread(scale.to(dtype), width // 16)
-        if form.values == "integer" and form.bits == 4:  # every other step lies four bits up
+        if form.is_nibble:  # every other step lies four bits up
             ones = tl.full((lines.shape[0], width // 32), 1, dtype)
             scale *= tl.join(ones, ones * 0.0625).reshape(scale.shape)
         values = _as_floats(pairs, form, dtype)
@@ -138,7 +147,7 @@ def unpack(
 @triton.jit
 def _values(codes: tl.tensor, zero: tl.tensor, form: tl.constexpr) -> tl.tensor:
     """`value(code) - zero`, in float32."""
-    if form.values == "e2m1" or form.values == "e4m3":
+    if form.is_float:
         values = _tiny_float(codes, form.bits)
     elif form.values == "grid":
         values = tl.where(codes & 0x8000 == 0, codes, -(codes & 255)).to(tl.float32)
@@ -159,10 +168,10 @@ def _paired_values(pairs: tl.tensor, shift: tl.tensor, form: tl.constexpr) -> tl
     height: tl.constexpr = pairs.shape[0]
     width: tl.constexpr = 2 * pairs.shape[1]
     factor = tl.full((height, width), 2.0**dtype.exponent_bias, dtype)
-    if form.values == "e2m1" or form.values == "e4m3":
+    if form.is_float:
         bias: tl.constexpr = 1 if form.bits == 4 else 7
         factor = tl.full((height, width), 2.0 ** (dtype.exponent_bias - bias), dtype)
-    elif form.values == "integer" and form.bits == 4:  # every other step lies four bits up
+    elif form.is_nibble:  # every other step lies four bits up
         even = tl.full((height, width // 32, 16), 2.0**dtype.exponent_bias, dtype)
         odd = tl.full((height, width // 32, 16), 2.0 ** (dtype.exponent_bias - 4), dtype)
         factor = tl.join(even, odd).permute(0, 1, 3, 2).reshape(height, width)
@@ -172,7 +181,7 @@ def _paired_values(pairs: tl.tensor, shift: tl.tensor, form: tl.constexpr) -> tl
 @triton.jit
 def _as_floats(pairs: tl.tensor, form: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
     """A code's bits are read as one of the least 16-bit floats."""
-    if form.values == "e2m1" or form.values == "e4m3":
+    if form.is_float:
         sign: tl.constexpr = 1 << form.bits - 1
         sizes = (pairs & (sign - 1) * _BOTH) << dtype.fp_mantissa_width + 1 - form.bits // 2
         pairs = sizes | (pairs & sign * _BOTH) << 16 - form.bits
@@ -227,10 +236,10 @@ def _pairs(
     words = tl.load(at, spans < form.spans, 0) if form.spans * _SPAN % width else tl.load(at)
     if bits == 1:
         words = _bytes_apart(words)
-    if form.in_pairs and form.values == "integer" and form.bits == 4:  # which saves two shifts
+    if form.in_pairs & form.is_nibble:  # which saves two shifts
         words = _parted(words, 8, 2)
         pairs = tl.join(words & 0x0F * _BOTH, words & 0xF0 * _BOTH)
-    elif form.in_pairs and form.values == "table":
+    elif form.in_pairs & (form.values == "table"):
         pairs = _parted(_looked_up(words, form), 8, 2) & 255 * _BOTH
     else:
         pairs = _parted(words, bits, min(16 // bits, 8)) & ((1 << bits) - 1) * _BOTH
@@ -271,8 +280,7 @@ def _terms(
     each: tl.constexpr = min(32 // form.scale_bits, max(_SPAN // form.group, 1))
     covered: tl.constexpr = form.group * each
     length: tl.constexpr = (form.spans * _SPAN - 1) // covered + 1
-    is_twofold: tl.constexpr = form.has_mins or form.zero is None
-    words, others = _words(groups, lines, start, covered, length, width, is_twofold)
+    words, others = _words(groups, lines, start, covered, length, width, form.is_twofold)
     count: tl.constexpr = words.shape[1] * each
     scale = _scales(_parted(words, 32 // each, each).reshape(lines.shape[0], count), form)
     others = _parted(others, 32 // each, each).reshape(lines.shape[0], count)
