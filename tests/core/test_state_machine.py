@@ -8,7 +8,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, Phase, settings
+from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -154,10 +154,10 @@ class EngineUnderTest(RuleBasedStateMachine):
         self.driver.submit(self.requests[-1])
         self.run(steps)
 
-    @rule(seed=st.integers(0, 999))
-    def fan_out(self, seed):
+    @rule(roll=st.integers(0, 999))
+    def fan_out(self, roll):
         """Long requests at once, as an agent's subagents come, so that pages run out."""
-        dice = random.Random(seed)
+        dice = random.Random(roll)
         for _ in range(3):
             new = dice.choices(ALPHABET, k=dice.randint(1, 20))
             fields = {"max_new": 40, "sampling": dice.choice(SAMPLINGS)}
@@ -313,13 +313,12 @@ class EngineUnderTest(RuleBasedStateMachine):
         self.seen.update(name for name, happened in met.items() if happened)
 
 
-def explore(examples):
+def explore(examples, search=0):
     seen = set()
-    machine = type("Machine", (EngineUnderTest,), {"seen": seen})
+    machine = seed(search)(type("Machine", (EngineUnderTest,), {"seen": seen}))
     limits = settings(
         max_examples=examples,
         stateful_step_count=24,
-        derandomize=True,
         deadline=None,
         phases=[Phase.generate],  # shrinking one of these runs takes minutes
         suppress_health_check=list(HealthCheck),
@@ -333,7 +332,12 @@ def test_the_policy_holds_on_every_path():
     drafts = {"drafts in break mode", "MTP drafts", "right look-ahead", "wrong look-ahead"}
     drafts.add("awaited pick")
     cache = {"reuse", "undo", "Offload", "Load", "preemption", "disk after a fire"}
-    assert explore(50) >= causes | drafts | cache
+    unseen = causes | drafts | cache
+    # Hypothesis draws on the source's constants too, so any edit can move a rare path.
+    for search in range(8):
+        if not (unseen := unseen - explore(25, search)):
+            break
+    assert not unseen
 
 
 @pytest.mark.slow
