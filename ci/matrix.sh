@@ -1,12 +1,12 @@
 #!/usr/bin/env bash
 # ci/matrix.sh [--quick | CELL...]: by default every cell that needs no GPU, JOBS at a time.
-# The long `million`, `windows` and `agents` run only by name. `--quick` takes half the time.
+# The long `million`, `windows` and `agents` run only by name. `--quick` is for `.ci/run`.
 . "$(dirname "$0")/cell.sh"
 
 # The longest first. The two that install into the base environment are kept far apart.
-quicker=(opencl browser wheel nvrtc oclgrind hiprtc ocloc numpy workflow)
+quicker=(opencl browser wheel nvrtc hiprtc ocloc numpy workflow)
 if [ $# = 0 ]; then
-  set -- triton gguf quantisers formats architectures sycl-gpu-paths sycl ray dialects "${quicker[@]}"
+  set -- triton gguf quantisers formats architectures sycl-gpu-paths sycl ray dialects oclgrind "${quicker[@]}"
 elif [ "$1" = --quick ]; then
   export QUICK=1
   set -- triton gguf "${quicker[@]}"

@@ -5,16 +5,16 @@
 base=$python
 export TRITON_CACHE_DIR=$cells/triton-cache
 
-if [ -z "${QUICK:-}" ]; then # a quarter of an hour
-  use_packages triton-3.6 'triton==3.6.*'
-  pytest -m triton tests/fused/test_compile.py
-fi
-
-python=$base
 use_packages triton --upgrade triton # 3.6's interpreter does not run beside NumPy 2.4
-TRITON_INTERPRET=1 pytest -m triton tests/fused/test_interpreter.py
+TRITON_INTERPRET=1 pytest -m triton tests/fused/test_interpreter.py -k "${QUICK:+not mtp_head}"
+[ -z "${QUICK:-}" ] || exit 0 # each card takes minutes
+
 cards="(sm_86 or gfx1100) and not every_layout"
 pytest -m triton tests/fused/test_compile.py -k "$([ "${1:-}" = all ] || echo "$cards")"
+
+python=$base
+use_packages triton-3.6 'triton==3.6.*'
+pytest -m triton tests/fused/test_compile.py
 
 if [ "${1:-}" = all ]; then
   python=$base
