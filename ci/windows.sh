@@ -44,6 +44,8 @@ export KMP_AFFINITY=disabled # PyTorch's OpenMP would ask for what Wine lacks
 export XDG_CACHE_HOME=${XDG_CACHE_HOME:-$HOME/.cache} HF_HUB_OFFLINE=1
 export HF_HOME=${HF_HOME:-$XDG_CACHE_HOME/huggingface}
 unset PYTHONPATH
+# Wine 8 gives the caller's processor time for every process, so no worker can be seen to be busy.
+blind=tests/server/test_neighbours.py::test_a_grammar_takes_no_slot_while_it_compiles
 # shellcheck disable=SC2046
-[ $# -gt 0 ] || set -- $(grep -v '^#' ci/windows-tests.txt)
+[ $# -gt 0 ] || set -- $(grep -v '^#' ci/windows-tests.txt) --deselect "$blind"
 wine "$home/python.exe" -m pytest -q -p no:cacheprovider "$@" </dev/null 2>&1 | cat
