@@ -24,7 +24,7 @@ from strata.models.load import load_model
 from strata.models.protocol import Feed
 from strata.text import load_tokenizer
 from tests.support.contract import run
-from tests.support.scripted import Driver
+from tests.support.driver import Driver
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DENSE, HYBRID = "qwen3-8b", "qwen3.5-27b"

@@ -13,7 +13,7 @@ import torch
 from benchmarks import captured
 from strata.config import SERVER_SLOTS, Config
 from strata.engine.load import load_engine
-from tests.support.scripted import Driver
+from tests.support.driver import Driver
 
 _DRIVER_BYTES = 2**30  # for the context, the kernels and the sampler, which PyTorch does not count
 _SERVING = {

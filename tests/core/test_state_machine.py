@@ -29,7 +29,8 @@ from strata.core.steering import Steering
 from strata.engine.disk import Disk
 from strata.engine.rows import with_bans
 from strata.errors import OutOfMemoryError
-from tests.support.scripted import EOS, KINDS, TOKENIZER, Driver, babbles, scripted_engine
+from tests.support.driver import Driver
+from tests.support.scripted import EOS, KINDS, TOKENIZER, babbles, scripted_engine
 
 CONTEXT, REPEATS, LOOP_MIN, LOOP_SPAN = 72, 14, 6, 10
 ALPHABET = [10, 11, 12, 13, TOKENIZER.vocabulary.controls["</think>"]]

@@ -8,7 +8,8 @@ import pytest
 from strata.core.cache.tiers import MAX_SNAPSHOTS
 from strata.core.request import Progress
 from strata.errors import OutOfMemoryError
-from tests.support.scripted import EOS, KINDS, Driver, babbles, scripted_engine
+from tests.support.driver import Driver
+from tests.support.scripted import EOS, KINDS, babbles, scripted_engine
 
 SYSTEM = [*range(50, 109), EOS]
 REWINDING, RECURRENT = ["paged", "whole"], ["hybrid", "recurrent"]

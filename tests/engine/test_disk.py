@@ -10,7 +10,8 @@ import pytest
 from strata import LLM, InputError, Sampling
 from strata.engine import disk
 from tests.support import seeded
-from tests.support.scripted import EOS, KINDS, Driver, babbles, scripted_engine
+from tests.support.driver import Driver
+from tests.support.scripted import EOS, KINDS, babbles, scripted_engine
 
 SYSTEM = [*range(50, 89), EOS]
 PROMPT = [*SYSTEM, *range(100, 119), EOS, 1, 9]
@@ -183,7 +184,8 @@ def test_entries_are_private_and_a_bad_folder_is_named(tmp_path):
 KILLED = """
 import os, signal, sys
 from strata.engine.disk import Disk
-from tests.support.scripted import Driver, babbles, scripted_engine
+from tests.support.driver import Driver
+from tests.support.scripted import babbles, scripted_engine
 
 def trace(frame, event, argument):
     global lines

@@ -7,7 +7,8 @@ import pytest
 from scipy.stats import chisquare
 
 from strata import Sampling
-from tests.support.scripted import TOKENIZER, VOCAB, Driver, babbles, scripted_engine
+from tests.support.driver import Driver
+from tests.support.scripted import TOKENIZER, VOCAB, babbles, scripted_engine
 
 CYCLE = [*range(40, 55), TOKENIZER.vocabulary.controls["</think>"]]
 WAY_OUT = 200

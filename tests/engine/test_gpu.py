@@ -10,7 +10,7 @@ from strata.cli.app import main
 from strata.config import Config
 from strata.engine.load import load_engine
 from tests.support import seeded
-from tests.support.scripted import Driver
+from tests.support.driver import Driver
 
 pytestmark = pytest.mark.gpu
 

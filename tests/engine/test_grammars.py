@@ -8,8 +8,9 @@ import pytest
 from strata.engine.grammars import masks
 from strata.errors import InputError
 from strata.sampling import Sampling
+from tests.support.driver import Driver
 from tests.support.hostile import case_folded, optional_letters
-from tests.support.scripted import EOS, TOKENIZER, Driver, babbles, scripted_engine
+from tests.support.scripted import EOS, TOKENIZER, babbles, scripted_engine
 from tests.support.served import is_gone, wait_for
 
 SEEDED = Sampling(temperature=1, seed=5)

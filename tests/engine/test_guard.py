@@ -3,7 +3,8 @@ import pytest
 
 from strata import InputError, Sampling
 from strata.errors import OutOfMemoryError
-from tests.support.scripted import KINDS, VOCAB, Driver, babbles, scripted_engine
+from tests.support.driver import Driver
+from tests.support.scripted import KINDS, VOCAB, babbles, scripted_engine
 
 CYCLE = [10, 11, 12, 13]
 

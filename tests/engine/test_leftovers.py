@@ -4,7 +4,8 @@ import gc
 import tracemalloc
 
 from strata.sampling import Sampling
-from tests.support.scripted import VOCAB, Driver, babbles, scripted_engine
+from tests.support.driver import Driver
+from tests.support.scripted import VOCAB, babbles, scripted_engine
 
 
 def test_biases_are_not_kept():

@@ -14,7 +14,8 @@ from strata.models.protocol import Feed
 from tests.engine import test_real_state as real
 from tests.engine.test_drafts import CYCLE, WAY_OUT, forgetful, loops
 from tests.engine.test_real_state import device  # noqa: F401
-from tests.support.scripted import EOS, KINDS, VOCAB, Driver, babbles, scripted_engine
+from tests.support.driver import Driver
+from tests.support.scripted import EOS, KINDS, VOCAB, babbles, scripted_engine
 
 PENALISED = Sampling(temperature=0.8, repetition_penalty=1.2, frequency_penalty=0.3, seed=7)
 

@@ -5,7 +5,8 @@ import pytest
 
 from strata import Sampling
 from strata.errors import OutOfMemoryError
-from tests.support.scripted import KINDS, VOCAB, Driver, babbles, scripted_engine
+from tests.support.driver import Driver
+from tests.support.scripted import KINDS, VOCAB, babbles, scripted_engine
 
 
 def plain(prompt, count, **fields):

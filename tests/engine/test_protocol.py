@@ -13,7 +13,8 @@ from strata.core.request import Done, Failed, Held, Progress, Request, Reused, T
 from strata.engine import lines
 from strata.engine.stdio import serve
 from strata.errors import OutOfMemoryError
-from tests.support.scripted import Driver, babbles, scripted_engine
+from tests.support.driver import Driver
+from tests.support.scripted import babbles, scripted_engine
 
 CHILD = """
 import sys, time

@@ -12,7 +12,7 @@ from strata.models.load import load_model
 from strata.models.pytorch.mtp import Mtp
 from strata.text import load_tokenizer
 from tests.support import mtp, seeded
-from tests.support.scripted import Driver
+from tests.support.driver import Driver
 
 SLOTS = 3
 GREEDY = Sampling(temperature=0)

@@ -15,7 +15,7 @@ from strata.engine.load import build_engine
 from strata.models.load import load_model
 from strata.text import load_tokenizer
 from tests.support import seeded
-from tests.support.scripted import Driver
+from tests.support.driver import Driver
 
 SLOTS = 3
 KINDS = ["llama", "qwen3", "sliding", "moe", "hybrid"]

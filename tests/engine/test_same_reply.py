@@ -16,7 +16,7 @@ from strata.models.load import load_model
 from strata.text import load_tokenizer
 from tests.engine.test_real_state import text
 from tests.support import mtp, seeded
-from tests.support.scripted import Driver
+from tests.support.driver import Driver
 
 SLOTS, CONTEXT, REPLY = 3, 1024, 100
 HOT = Sampling(temperature=4, seed=3)  # flat enough that another model's picks often agree

@@ -4,7 +4,8 @@ import pytest
 
 from strata import Sampling
 from strata.core.request import Token
-from tests.support.scripted import EOS, TOKENIZER, Driver, babbles, says, scripted_engine
+from tests.support.driver import Driver
+from tests.support.scripted import EOS, TOKENIZER, babbles, says, scripted_engine
 
 SEEDED = Sampling(temperature=1, top_k=10, seed=42)
 

@@ -17,7 +17,7 @@ from strata.models.load import load_model
 from strata.models.protocol import Feed
 from tests.support import gguf_files, mtp
 from tests.support.contract import run, tokens
-from tests.support.scripted import Driver
+from tests.support.driver import Driver
 
 pytestmark = pytest.mark.gguf
 

@@ -15,7 +15,7 @@ from strata.models.protocol import Feed
 from strata.text import load_tokenizer
 from tests.support import gguf_files
 from tests.support.contract import run, tokens
-from tests.support.scripted import Driver
+from tests.support.driver import Driver
 
 pytestmark = pytest.mark.gguf
 

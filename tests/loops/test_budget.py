@@ -16,7 +16,8 @@ from strata.core.steering import Steering
 from strata.families import FAMILIES, THINK
 from tests.formats.reading import read, words_in
 from tests.formats.vocabulary import families, tokenizer_for
-from tests.support.scripted import EOS, TOKENIZER, VOCAB, Driver, says, scripted_engine
+from tests.support.driver import Driver
+from tests.support.scripted import EOS, TOKENIZER, VOCAB, says, scripted_engine
 
 ASKED = TOKENIZER.encode("<|im_start|>assistant\n")
 OPENED = ASKED + TOKENIZER.encode("<think>\n")

@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 from strata import LLM, LoopBreaker, Sampling
-from tests.support.scripted import EOS, TOKENIZER, VOCAB, Driver, scripted_engine
+from tests.support.driver import Driver
+from tests.support.scripted import EOS, TOKENIZER, VOCAB, scripted_engine
 
 HONEST_CODE = inspect.getsource(textwrap.TextWrapper)
 SENTENCE = "The river runs down to the sea, and the sea gives nothing back.\n"

@@ -11,7 +11,8 @@ from strata.chat.shapes import Schema
 from strata.core.loops.undo import MOST_UNDOS, way_out
 from strata.core.request import Held, Token, Undone
 from strata.engine.rows import with_bans
-from tests.support.scripted import EOS, KINDS, TOKENIZER, VOCAB, Driver, says, scripted_engine
+from tests.support.driver import Driver
+from tests.support.scripted import EOS, KINDS, TOKENIZER, VOCAB, says, scripted_engine
 
 PROMPT = TOKENIZER.encode("<|im_start|>assistant\n")
 ITEM = '{"name": "Luna", "age": 3}'
