@@ -81,7 +81,7 @@ def mixture(count, kind=None):
 
     weights, chosen = noise(count, 128).topk(8)
     rows = noise(count, 2048)
-    return [partial(fused.mix_experts, rows, chosen, weights, layer()) for _ in range(3)]
+    return [partial(fused.mix_experts, rows, chosen, weights, layer(), None) for _ in range(3)]
 
 
 def attending(streams, tokens, depth, heads, kv_heads, size):

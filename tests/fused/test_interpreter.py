@@ -125,11 +125,10 @@ def test_packed_experts_agree_with_their_unpacked_copies(names, tokens):
     matrices = [up, samples.seeded("MXFP4", (3, 16, 128), torch.float32)]
     rows, (weights, chosen) = torch.randn(tokens, 256), torch.rand(tokens, 3).topk(2)
     biases = [torch.randn(3, 256), torch.randn(3, 16)]
+    layer = functools.partial(SimpleNamespace, biases=biases, gate="silu")
     with interpreted(SMALL):
         found, expected = (
-            fused.mix_experts(
-                rows, chosen, weights, SimpleNamespace(matrices=each, biases=biases, gate="silu")
-            )
+            fused.mix_experts(rows, chosen, weights, layer(matrices=each), None)
             for each in (matrices, [matrix.unpack() for matrix in matrices])
         )
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)

@@ -22,6 +22,7 @@ from strata.models.pytorch.fallback import Fallback
 from strata.models.pytorch.ops import plain
 from strata.models.pytorch.runner import Runner
 from strata.models.pytorch.structure import NotFast
+from strata.models.pytorch.swaps import rowwise
 from tests.support import architectures, seeded
 from tests.support.contract import run, tokens
 
@@ -115,6 +116,16 @@ def test_a_wrong_fusion_is_dropped_alone(unchecked, monkeypatch):
     model = load(seeded.folder("llama"))
     assert model.parts[0].site.choices == set(assembly.FUSIONS) - {"mlp"}
     np.testing.assert_allclose(decoded(model), expected(seeded.build("llama")), atol=2e-4)
+
+
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float32], ids=str)
+def test_a_router_multiplies_in_the_models_type_unless_that_would_round_it(stored):
+    model = seeded.build("mla", dtype=torch.bfloat16)
+    (name, router), *_ = (pair for pair in model.named_modules() if pair[0].endswith(".gate"))
+    weight = torch.randn(router.weight.shape).to(stored).float()
+    router.weight = torch.nn.Parameter(weight, requires_grad=False)
+    assert rowwise.router(router, types.SimpleNamespace(dtype=torch.bfloat16)), name
+    assert router.weight.dtype == stored and router.weight.float().equal(weight)
 
 
 def test_a_step_that_no_short_text_shows_keeps_its_module_unfused(tmp_path, unchecked, monkeypatch):

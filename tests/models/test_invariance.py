@@ -9,7 +9,6 @@ import torch
 from strata.config import MAX_WINDOW_ROWS, Config
 from strata.models.load import load_model
 from strata.models.protocol import Feed
-from strata.models.pytorch.linear import Linear
 from strata.models.pytorch.quant import samples
 from tests.support import gguf_writer, seeded
 from tests.support.contract import restore, run, saved, tokens
@@ -93,6 +92,12 @@ def differences(model, texts, expected, comparisons):
     return found
 
 
+def unrounded(rows, weights):
+    from strata.models.pytorch.ops.fused.matmul import multiply
+
+    return multiply(rows, weights, None, dtype=torch.float32)
+
+
 def texts_and_logits(model):
     texts = [tokens(model.context - 10, seed) for seed in range(2)]
     expected = [solo_logits(model, text) for text in texts]
@@ -123,17 +128,15 @@ def test_no_schedule_changes_a_bit_of_a_quantised_model(experts, tmp_path):
     ids=str,
 )
 def test_each_layout_gives_a_row_its_product_in_the_same_bits_from_every_tile(name, dtype):
-    from strata.models.pytorch.ops import fused
-
     weights = samples.seeded(name, (1040, 1280), dtype, "cuda")
     rows = torch.randn(700, 1280, device="cuda", dtype=dtype)
     rows[3, 1000] = torch.nan
-    whole = fused.project(rows, Linear(weights), None, True)
+    whole = unrounded(rows, weights)
     expected = rows.float() @ weights.unpack(torch.float32).T
     assert torch.equal(whole.isnan(), expected.isnan()) and whole[3].isnan().all()
     assert (whole - expected)[4:].norm() < torch.finfo(dtype).eps * expected[4:].norm()
     for count in 1, 12, 40, 300:
-        part = fused.project(rows[-count:], Linear(weights), None, True)
+        part = unrounded(rows[-count:], weights)
         assert torch.equal(part, whole[-count:]), count
 
 
@@ -148,11 +151,11 @@ def test_a_sum_that_is_split_for_few_rows_is_found():
     operators = model.parts[0].site.operators
     project = operators.project
 
-    def split_for_few_rows(rows, linear, gate=None, is_wide=False):
+    def split_for_few_rows(rows, linear, gate=None, scores=False):
         if len(rows) > 16 or gate:
-            return project(rows, linear, gate, is_wide)
+            return project(rows, linear, gate, scores)
         halves = zip(rows.chunk(2, 1), linear.weight.chunk(2, 1), strict=True)
-        sums = [project(part, Linear(weight), None, True) for part, weight in halves]
+        sums = [unrounded(part, weight) for part, weight in halves]
         return torch.add(*sums).to(rows.dtype)
 
     operators.project = split_for_few_rows

@@ -223,6 +223,8 @@ def build(kind, *, seed=0, dtype=torch.float32, device="cpu", **changes):
                 weight.uniform_(-4, -1)  # a slow decay, so that old state matters
             elif weight.ndim == 1:
                 weight.add_(torch.randn_like(weight), alpha=0.1)  # norms and biases start uniform
+            else:
+                weight.copy_(weight.to(dtype))  # as a file holds a router that is widened at load
     return model.eval()
 
 

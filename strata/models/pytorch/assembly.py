@@ -31,7 +31,7 @@ _log = logging.getLogger(__name__)
 _RESERVE = 512 * 2**20  # for the sampler, libraries' workspaces and whatever else uses the card
 _SNAPSHOTS = 3
 
-FUSIONS = ("linear", "norm", "residual", "mlp", "attention", "router")
+FUSIONS = ("linear", "norm", "residual", "mlp", "attention", "router", "mixture")
 _LEAVES = {"linear": rowwise.linear, "norm": rowwise.norm, "router": rowwise.router}
 
 
@@ -110,15 +110,18 @@ def _fitting_pool(runner: Runner, growth: Growth) -> int:
     devices = {stage.site.device for stage in runner.parts}
     runner.allocate(runner.max_chunk + runner.max_rows)
     with platform.peak_growth(devices) as needed:
-        trial.largest_pass(runner)
+        trial.largest_pass(runner, runner.max_chunk)
+    # Graphs hold at most a window in each slot. Their temporaries and results stay apart.
+    with platform.peak_growth(devices) as captured:
+        trial.largest_pass(runner, MAX_WINDOW_ROWS)
     runner.allocate(0)
     pools = [growth.pool]
     for device in devices:
         platform.release_cached(device)
         stores = [s for stage in runner.parts if stage.site.device == device for s in stage.stores]
         per_token = sum(store.token_bytes for store in stores if not store.ring)
-        # Graphs keep a second set of temporaries, and snapshots pass through the device.
-        headroom = 2 * needed[device] + _SNAPSHOTS * runner.state_bytes(growth.context) + _RESERVE
+        snapshots = _SNAPSHOTS * runner.state_bytes(growth.context)  # they pass through the device
+        headroom = needed[device] + 2 * captured[device] + snapshots + _RESERVE
         room = platform.free_share(device, growth.share) - headroom
         pools.append(room // per_token - runner.page_tokens if per_token else growth.pool)
     return min(pools) if runner.page_bytes else len(runner.marks) * growth.context
@@ -206,10 +209,14 @@ def _swap(module: Any, prefix: str, plan: Plan, site: Site) -> None:
     elif forward := _for_leaf(module, plan, site):
         module.forward = forward
     else:
-        if prefix.removesuffix(".") in plan.survey.summing:
+        name = prefix.removesuffix(".")
+        may_mix = "mixture" in plan.fusions and name not in plan.survey.uneven
+        if name in plan.survey.summing:
             module.forward = sums.with_own_sums(module, site)
-        for name, child in list(module.named_children()):
-            _swap(child, f"{prefix}{name}.", plan, site)
+        elif may_mix and (forward := rowwise.mixture(module)):
+            module.forward = forward
+        for own, child in list(module.named_children()):
+            _swap(child, f"{prefix}{own}.", plan, site)
 
 
 def _for_block(module: Any, name: str, plan: Plan, site: Site) -> rowwise.Forward | None:

@@ -29,7 +29,7 @@ from strata.models.pytorch.platform import Handoff, describe, hardware, laid_out
 from strata.models.pytorch.stage import Stage, Work
 
 # Raise it with any change to an operator's rounding, or to the layout of pages or snapshots.
-_ARITHMETIC_VERSION = 4
+_ARITHMETIC_VERSION = 5
 _TRAILER = struct.Struct("<qq")  # of a snapshot: its length, and its pending drafts
 
 
@@ -49,6 +49,7 @@ class Runner:
         self.max_rows = site.slots * MAX_WINDOW_ROWS
         self.max_chunk = site.layout.max_chunk
         self.device = str(site.device)
+        self.gpu: str | None = None
         self.stages = len(stages)
         self.parts = stages
         self.marks = [Mark()] * site.slots

@@ -29,9 +29,12 @@ class Operators(Protocol):
         """`[rows, 1]`, in float32."""
 
     def project(
-        self, rows: Tensor, linear: Linear, gate: str | None = None, is_wide: bool = False
+        self, rows: Tensor, linear: Linear, gate: str | None = None, scores: bool = False
     ) -> Tensor:
-        """With a `gate`, `silu` or `gelu` of the first half times the second. Wide is float32."""
+        """With a `gate`, `silu` or `gelu` of the first half times the second.
+
+        With `scores`, the sigmoid of each product, in float32.
+        """
 
     def project_heads(self, rows: Tensor, matrices: Tensor) -> Tensor:
         """`[tokens, heads, inputs]` through `[heads, outputs, inputs]`."""
@@ -56,13 +59,16 @@ class Operators(Protocol):
     def recur(self, projected: Tensor, layer: Recurrence, batch: Batch) -> Tensor:
         """Convolve, run the recurrence, and store each feed's new version."""
 
-    def route(self, logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
-        """For each row, its experts' weights and numbers. A tie goes to the lower number."""
+    def route(self, given: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+        """For each row, its experts' weights and numbers. A tie goes to the lower number.
+
+        With a bias it is given scores, and else logits: so the twins rank the very same numbers.
+        """
 
     def mix_experts(
-        self, rows: Tensor, chosen: Tensor, weights: Tensor, experts: Experts
+        self, rows: Tensor, chosen: Tensor, weights: Tensor, experts: Experts, shared: Tensor | None
     ) -> Tensor:
-        """For each row, the weighted sum of its chosen experts' outputs."""
+        """For each row, the weighted sum of its chosen experts' outputs, plus `shared`."""
 
 
 @dataclass(eq=False)

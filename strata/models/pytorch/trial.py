@@ -154,10 +154,10 @@ def exercise(runner: Runner, chunk: int = CHUNK) -> None:
     runner.wipe(0)
 
 
-def largest_pass(runner: Runner) -> None:
-    """A whole chunk beside a whole window in every other slot. They share pages."""
+def largest_pass(runner: Runner, chunk: int) -> None:
+    """A chunk beside a whole window in every other slot. They share pages."""
     table = tuple(range(runner.pages))
-    chunk = min(runner.max_chunk, runner.context)
+    chunk = min(chunk, runner.context)
     rows = min(MAX_WINDOW_ROWS, chunk)
     counts = [*[rows] * (len(runner.marks) - 1), chunk]
     begun = runner.begin(

@@ -41,9 +41,11 @@ def add_up(rows: Tensor) -> Tensor:
     return rows.sum(1, keepdim=True, dtype=torch.float32)
 
 
-def project(rows: Tensor, linear: Linear, gate: str | None = None, is_wide: bool = False) -> Tensor:
-    if is_wide and rows.dtype != torch.float32:
-        return functional.linear(rows.float(), unpacked(linear.weight, torch.float32))
+def project(rows: Tensor, linear: Linear, gate: str | None = None, scores: bool = False) -> Tensor:
+    if scores and rows.dtype == torch.float32:
+        return linear(rows).sigmoid()
+    if scores:
+        return functional.linear(rows.float(), unpacked(linear.weight, torch.float32)).sigmoid()
     if gate is None:
         return linear(rows)
     gates, up = linear(rows).chunk(2, dim=-1)
@@ -54,9 +56,9 @@ def project_heads(rows: Tensor, matrices: Tensor) -> Tensor:
     return torch.bmm(rows.transpose(0, 1), matrices.mT).transpose(0, 1).contiguous()
 
 
-def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
-    merits = logits.float()
-    scores = merits.softmax(-1) if routing.bias is None else merits.sigmoid()
+def route(given: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    merits = given.float()
+    scores = merits.softmax(-1) if routing.bias is None else merits
     if routing.bias is not None:
         merits = scores + routing.bias
     if routing.kept_groups < routing.groups:
@@ -67,15 +69,18 @@ def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
     weights = scores.gather(1, chosen)
     if routing.normalised:
         weights /= weights.sum(-1, keepdim=True) + 1e-20
-    return (weights * routing.scale).to(logits.dtype), chosen
+    return (weights * routing.scale).to(given.dtype), chosen
 
 
 def _ranked(merits: Tensor) -> Tensor:
     return merits.argsort(dim=-1, descending=True, stable=True)
 
 
-def mix_experts(rows: Tensor, chosen: Tensor, weights: Tensor, experts: Experts) -> Tensor:
-    return experts(rows, chosen, weights)
+def mix_experts(
+    rows: Tensor, chosen: Tensor, weights: Tensor, experts: Experts, shared: Tensor | None
+) -> Tensor:
+    mixed = experts(rows, chosen, weights)
+    return mixed if shared is None else mixed + shared
 
 
 def attend(

@@ -133,12 +133,16 @@ def router(module: Any, site: Site) -> Forward | None:
     elif tensors.keys() != {"weight"} or hasattr(module, "num_group"):
         return None
     assert weight is not None
+    # transformers widens some routers at load. Narrow again, they multiply on the tensor cores.
+    if routing.bias is not None and weight.to(site.dtype).to(weight.dtype).equal(weight):
+        weight = weight.to(site.dtype)
+        put(module, "weight", weight)
     matrix = Linear(weight)
 
     def forward(hidden_states: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         rows = hidden_states.reshape(-1, weight.shape[1]).to(weight.dtype)
-        logits = site.operators.project(rows, matrix, None, routing.bias is not None)
-        return logits, *site.operators.route(logits, routing)
+        given = site.operators.project(rows, matrix, None, routing.bias is not None)
+        return given, *site.operators.route(given, routing)
 
     return forward
 
@@ -146,8 +150,29 @@ def router(module: Any, site: Site) -> Forward | None:
 def experts(module: nn.Module, site: Site) -> Forward:
     found = Experts(module)
 
-    def forward(hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        return site.operators.mix_experts(hidden_states, top_k_index, top_k_weights, found)
+    def forward(
+        hidden_states: Tensor,
+        top_k_index: Tensor,
+        top_k_weights: Tensor,
+        shared: Tensor | None = None,
+    ) -> Tensor:
+        return site.operators.mix_experts(hidden_states, top_k_index, top_k_weights, found, shared)
+
+    return forward
+
+
+def mixture(module: Any) -> Forward | None:
+    """DeepSeek's kind, whose parts have their stand-ins. The shared experts join the one sum."""
+    if {name for name, _ in module.named_children()} != {"gate", "experts", "shared_experts"}:
+        return None
+    if not Experts.fits(module.experts) or list(module.parameters(recurse=False)):
+        return None
+
+    def forward(hidden_states: Tensor) -> Tensor:
+        _, weights, chosen = module.gate(hidden_states)
+        rows = hidden_states.flatten(0, -2)
+        mixed: Tensor = module.experts(rows, chosen, weights, module.shared_experts(rows))
+        return mixed.view(hidden_states.shape)
 
     return forward
 

@@ -17,12 +17,10 @@ from strata.models.pytorch.quant.layouts import Packed, parts_of
 _SUM_BLOCK, _GROUP_BLOCK = 512, 2048
 
 
-def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
-    tokens, experts = logits.shape
-    weights = logits.new_empty(tokens, routing.top_k)
-    chosen = logits.new_empty(tokens, routing.top_k, dtype=torch.int64)
-    # PyTorch's own sigmoid, since another's last bit could turn a near-tie.
-    given = logits if routing.bias is None else logits.float().sigmoid()
+def route(given: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    tokens, experts = given.shape
+    weights = given.new_empty(tokens, routing.top_k)
+    chosen = given.new_empty(tokens, routing.top_k, dtype=torch.int64)
     _route[(tokens,)](
         *(given.contiguous(), routing.bias, weights, chosen),
         experts=experts,
@@ -33,7 +31,7 @@ def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
         kept_groups=routing.kept_groups,
         block=next_power_of_2(experts),
         num_warps=1,
-        **chaining(logits),
+        **chaining(given),
     )
     return weights, chosen
 
@@ -84,7 +82,9 @@ def _route(
     tl.store(chosen + token * count + ranks, numbers, ranks < count)
 
 
-def mix_experts(rows: Tensor, chosen: Tensor, weights: Tensor, experts: Experts) -> Tensor:
+def mix_experts(
+    rows: Tensor, chosen: Tensor, weights: Tensor, experts: Experts, shared: Tensor | None
+) -> Tensor:
     (tokens, count), chosen = chosen.shape, chosen.contiguous()
     up, down = zip(experts.matrices, experts.biases, strict=True)
     members = _members(chosen, experts)
@@ -93,7 +93,9 @@ def mix_experts(rows: Tensor, chosen: Tensor, weights: Tensor, experts: Experts)
     outputs = multiply(inner, *down, choices=Choices(chosen, 1, members))
     mixed = rows.new_empty(tokens, width := outputs.shape[1])
     _weighted_sum[tokens, cdiv(width, _SUM_BLOCK)](
-        outputs, weights.contiguous(), mixed, count, width, _SUM_BLOCK, **chaining(rows)
+        *(outputs, weights.contiguous(), None if shared is None else shared.contiguous(), mixed),
+        *(count, width, _SUM_BLOCK),
+        **chaining(rows),
     )
     return mixed
 
@@ -140,6 +142,7 @@ def _group(
 def _weighted_sum(
     outputs: tl.tensor,
     weights: tl.tensor,
+    shared: tl.tensor,
     mixed: tl.tensor,
     count: tl.constexpr,
     width: tl.constexpr,
@@ -149,6 +152,8 @@ def _weighted_sum(
     take_turn(chained)
     token, columns = tl.program_id(0), tl.program_id(1) * block + tl.arange(0, block)
     total = tl.zeros((block,), tl.float32)
+    if shared is not None:
+        total += tl.load(shared + token * width + columns, columns < width, 0.0).to(tl.float32)
     for rank in tl.static_range(count):
         output = tl.load(outputs + (token * count + rank) * width + columns, columns < width, 0.0)
         total += output.to(tl.float32) * tl.load(weights + token * count + rank).to(tl.float32)

@@ -43,9 +43,9 @@ class Choices(NamedTuple):
     """`[tiles, rows]`: choices of one matrix, then -1. Without it each choice has its own tile."""
 
 
-def project(rows: Tensor, linear: Linear, gate: str | None = None, is_wide: bool = False) -> Tensor:
-    dtype = torch.float32 if is_wide else rows.dtype
-    return multiply(rows, linear.weight, linear.bias, gate=gate, dtype=dtype)
+def project(rows: Tensor, linear: Linear, gate: str | None = None, scores: bool = False) -> Tensor:
+    dtype = torch.float32 if scores else rows.dtype
+    return multiply(rows, linear.weight, linear.bias, gate=gate, dtype=dtype, scores=scores)
 
 
 def project_heads(rows: Tensor, matrices: Tensor) -> Tensor:
@@ -60,6 +60,7 @@ def multiply(
     gate: str | None = None,
     choices: Choices | None = None,
     dtype: torch.dtype | None = None,
+    scores: bool = False,
 ) -> Tensor:
     """`weights` are one matrix or several. With no `choices`, the rows take them in turn."""
     parts, lines = parts_of(weights), weights.shape[-2]
@@ -70,13 +71,13 @@ def multiply(
     count = choices.chosen.numel() if choices else rows.shape[0]
     products = rows.new_empty(count, lines // 2 if gate else lines, dtype=dtype)
     if len(parts) == 1:
-        _launch(rows, parts[0], biases, products, gate, choices)
+        _launch(rows, parts[0], biases, products, gate, choices, scores)
         return products
     first = 0
     for part in parts:
         own = slice(first, first := first + part.shape[-2])
         bias = None if biases is None else biases[..., own].contiguous()
-        _launch(rows, part, bias, products[:, own], gate, choices)
+        _launch(rows, part, bias, products[:, own], gate, choices, scores)
     return products
 
 
@@ -87,6 +88,7 @@ def _launch(
     products: Tensor,
     gate: str | None,
     choices: Choices | None,
+    scores: bool,
 ) -> None:
     *several, _, inputs = weights.shape
     outputs, target, size = products.shape[1], platform.target(rows.device), weights.nbytes
@@ -109,7 +111,7 @@ def _launch(
     is_aligned = weights.is_contiguous() and not inputs % 16 and not weights.data_ptr() % 16
     described = tile.described and is_aligned and not several and not rows.data_ptr() % 16
     prefetched = 0
-    if is_aligned and not several and row_tiles == 1:
+    if is_aligned and not choices and row_tiles == 1:
         prefetched = min(inputs, _PREFETCH_BYTES * inputs // size) // 64 * 64
     _multiply[row_tiles * output_tiles, heads](
         _described(rows, tile.rows, tile.inputs) if described else rows,
@@ -121,6 +123,7 @@ def _launch(
         regrouped=form is not None
         and _is_regrouped(target, tile, tile.outputs << bool(gate), rows.itemsize),
         gate=gate,
+        scores=scores,
         row_block=tile.rows,
         output_block=tile.outputs,
         input_block=tile.inputs,
@@ -189,6 +192,7 @@ def _multiply(  # noqa: C901 (its branches are decided at compile time)
     form: tl.constexpr,
     regrouped: tl.constexpr,
     gate: tl.constexpr,
+    scores: tl.constexpr,
     row_block: tl.constexpr,
     output_block: tl.constexpr,
     input_block: tl.constexpr,
@@ -210,7 +214,8 @@ def _multiply(  # noqa: C901 (its branches are decided at compile time)
     if chained & (chosen is None) & (not described):
         if form is None:
             wanted = prefetched * inputs // inputs // 8 * 8
-            _prefetch(weights, first_line, outputs, inputs, wanted, halves, output_block, threads)
+            head = weights + tl.program_id(1).to(tl.int64) * matrix_step
+            _prefetch(head, first_line, outputs, inputs, wanted, halves, output_block, threads)
         else:
             for plane in tl.static_range(2):
                 if form.are_aligned[plane]:
@@ -294,6 +299,8 @@ def _multiply(  # noqa: C901 (its branches are decided at compile time)
         # GELU's (1 + tanh y) / 2 is the sigmoid of 2y.
         odds = 1.5957691216057308 * sums * (1 + 0.044715 * sums * sums) if gate == "gelu" else sums
         sums = sums * tl.sigmoid(odds) * ups
+    if scores:
+        sums = tl.sigmoid(sums)
     products += targets.to(tl.int64)[:, None] * product_step + lines
     tl.store(products, sums, real[:, None] & (lines < outputs))
 
