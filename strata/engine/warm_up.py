@@ -6,7 +6,7 @@ import numpy as np
 
 from strata.config import Config
 from strata.errors import BackendError
-from strata.kernels.backends import AUTO, REFERENCE, Backend, open_backend
+from strata.kernels.backends import AUTO, REFERENCE, Backend, backend_beside, open_backend
 from strata.kernels.history import History
 from strata.kernels.window import Window
 from strata.models.protocol import Feed, Model
@@ -18,6 +18,8 @@ _log = logging.getLogger(__name__)
 def tried_backend(options: Config, model: Model) -> Backend:
     """Under `auto`, one that fails gives way to NumPy. One that was named never does."""
     backend = open_backend(options.backend, model.device)
+    if model.gpu and options.backend == AUTO:
+        backend = backend_beside(model.gpu)
     if backend.device is None:
         return backend
     try:

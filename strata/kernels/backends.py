@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 
@@ -23,13 +23,17 @@ _NATIVE_BACKENDS = {"cuda": "cuda", "hip": "hip", "xpu": "sycl"}
 class Backend:
     name: str
     device: Device | None = None
+    expects_copies: bool = False
+    """Whether it was chosen for logits on the host, so that their copy is worth no warning."""
 
     def picker(self, *, vocab: int, max_rows: int, guard: bool = True) -> Picker:
         if self.device is None:
             return NumpyPicker(vocab, max_rows, guard)
         from strata.kernels.launcher import DevicePicker
 
-        return DevicePicker(self.name, self.device, vocab, max_rows, guard)
+        picker = DevicePicker(self.name, self.device, vocab, max_rows, guard)
+        picker.expects_copies = self.expects_copies
+        return picker
 
 
 def backend_names() -> list[str]:
@@ -55,6 +59,14 @@ def open_backend(name: str = AUTO, device: str = HOST) -> Backend:
     if name == REFERENCE:
         return Backend(REFERENCE)
     return Backend(name, load_vendor(name).open(index if name == native else None))
+
+
+def backend_beside(gpu: str) -> Backend:
+    """For logits that a GPU has handed to the host. The way back is quicker than NumPy is."""
+    try:
+        return replace(open_backend(_native_backend(gpu)[0], gpu), expects_copies=True)
+    except BackendError:  # its package is optional, and NumPy costs under a millisecond
+        return Backend(REFERENCE)
 
 
 def _native_backend(device: str) -> tuple[str, int | None]:

@@ -120,19 +120,24 @@ class DevicePicker(Picker):
             self._tables.apply(self._orders, self.max_rows, len(notes) // WORD_BYTES, stream)
 
     def _run(self, logits: View) -> None:
-        place = _place(logits)
         self._in_use = logits  # the caller may drop its reference before the kernels run
-        if (launches := self._launches.get(place)) is None:
-            if not logits.shape[0]:
-                return
-            borrowed = self._borrow(logits)
-            launches = list(self._plan(*((borrowed, logits) if borrowed else self._copied(logits))))
-            if borrowed and self._is_flat:  # so no argument changes until the logits move
-                if len(self._launches) >= _KEPT_LAUNCHES:
-                    self._launches.clear()
-                self._launches[place] = launches
-        for launch in launches:
+        for launch in self._launches.get(_place(logits)) or self._new_launches(logits):
             launch(self.stream)
+
+    def _new_launches(self, logits: View) -> list[Launch]:
+        if not logits.shape[0]:
+            return []
+        place: object = _place(logits)
+        if (buffer := self._borrow(logits)) is None:
+            buffer, logits = self._copied(logits)
+            place = buffer.address, _place(logits)
+        if not self._is_flat:
+            return list(self._plan(buffer, logits))
+        if place not in self._launches:  # no argument changes until the logits move
+            if len(self._launches) >= _KEPT_LAUNCHES:
+                self._launches.clear()
+            self._launches[place] = list(self._plan(buffer, logits))
+        return self._launches[place]
 
     def _plan(self, buffer: Buffer, logits: View) -> Iterator[Launch]:
         shape, rows, device = self._shape, logits.shape[0], self._device

@@ -51,6 +51,7 @@ class Picker(ABC):
     """Whether `launch` may be recorded in a graph."""
     marks = False
     """Whether it has `mark`, and `device_results` that the next forward pass can read."""
+    expects_copies = False
 
     def __init__(self, backend: str, vocab: int, max_rows: int, guard: bool) -> None:
         if not 0 < vocab <= recipe.MAX_VOCAB:
@@ -159,7 +160,7 @@ class Picker(ABC):
     def _wait(self) -> Results: ...
 
     def _copied_to_host(self, logits: View, reader: str) -> NDArray[Any]:
-        if logits.device != reader:
+        if logits.device != reader and not self.expects_copies:
             _announce_copy(logits.device, self.backend)
         return host_bits(logits)
 

@@ -100,6 +100,8 @@ class Model(Protocol):
     """The most tokens in a feed."""
     device: str
     """Where the logits lie, in PyTorch's spelling: `cpu`, `cuda:0`, `xpu:0`."""
+    gpu: str | None
+    """A GPU that computed logits which lie on the CPU, and that could take them back to sample."""
     stages: int
     """With more than one, a second pass may begin before the first is committed."""
     weight_bytes: int
@@ -181,6 +183,7 @@ class Unpaged:
 
     page_tokens = 16
     page_bytes = 0
+    gpu: str | None = None
     mtp: MtpHead | None = None
 
     def __init__(self, slots: int, context: int, tokens: int) -> None:

@@ -7,6 +7,7 @@ import pytest
 from strata.config import Config
 from strata.engine import warm_up
 from strata.errors import BackendError
+from strata.kernels import backends
 from strata.kernels.backends import Backend, open_backend
 from strata.models.load import load_model
 from tests.support import seeded
@@ -46,6 +47,23 @@ class Deaf(Backend):
 
 def test_a_sound_backend_is_kept(model, backend):
     assert warm_up.tried_backend(Config(backend=backend), model) is open_backend(backend, "cpu")
+
+
+def test_logits_that_a_gpu_handed_over_go_back_to_it_without_a_word(
+    model, backend, monkeypatch, caplog
+):
+    opened = {("cuda", "cuda:0"): open_backend(backend), ("numpy", "cpu"): Backend("numpy")}
+    monkeypatch.setattr(model, "gpu", "cuda:0")
+    monkeypatch.setattr(backends, "open_backend", lambda *asked: opened[asked])
+    assert warm_up.tried_backend(Config(), model).name == backend
+    assert warm_up.tried_backend(Config(backend="numpy"), model).name == "numpy"
+    assert caplog.messages == []
+
+
+def test_they_stay_on_the_host_if_its_backend_does_not_open(model, monkeypatch, caplog):
+    monkeypatch.setattr(model, "gpu", "cuda:99")
+    assert warm_up.tried_backend(Config(), model).name == "numpy"
+    assert caplog.messages == []
 
 
 @pytest.mark.parametrize(

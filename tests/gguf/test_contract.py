@@ -19,7 +19,7 @@ def kind(request):
 
 @pytest.fixture(scope="module", params=[0, 2], ids=["own cells", "shared cells"])
 def model(kind, request):
-    shape = {"slots": 3, "spare_slots": request.param, "context": 200}
+    shape = {"slots": 3, "spare_slots": request.param, "context": 200, "runner": "llama.cpp"}
     # With the guard on, it would refuse to give out the poisoned snapshots that are wanted here.
     options = Config(model=gguf_files.seeded(kind), dtype="float32", nan_guard=False, **shape)
     runner = load_model(options)
@@ -36,7 +36,7 @@ def reference(kind):
 
 
 class TestGguf(RunnerContract):
-    tolerance = 2e-3  # ggml reads GELU from a float16 table
+    tolerance = property(lambda _: gguf_files.tolerance())
 
     def poison(self, model, slot, position):
         model.restorer(gguf_files.poisoned(model.snapshot(slot)()))(slot, model._lengths[slot])

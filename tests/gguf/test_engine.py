@@ -20,7 +20,7 @@ OTHER = [{"role": "system", "content": "Be brief."}, {"role": "user", "content":
 @pytest.fixture(scope="module", params=gguf_files.SEEDED)
 def load(request):
     file = gguf_files.seeded(request.param)
-    return lambda **options: LLM(file, dtype="float32", context=256, **options)
+    return lambda **options: LLM(file, runner="llama.cpp", dtype="float32", context=256, **options)
 
 
 def chat(llm, messages=TURN, sampling=SAMPLING):

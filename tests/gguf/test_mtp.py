@@ -53,7 +53,7 @@ def drafts(model, texts, count=3):
 
 def test_draft_logits_are_the_references_after_chunks_and_rejected_drafts(seeded, monkeypatch):
     def noted(*arguments):
-        seen.append(logits := real(*arguments))
+        seen.append(logits := real(*arguments).copy())
         return logits
 
     (model, pair), ids, seen, real = seeded, tokens(60), [], Context.run

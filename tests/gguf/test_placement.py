@@ -93,8 +93,12 @@ def test_a_default_context_halves_and_then_layers_leave(card, caplog, tmp_path):
     file = tmp_path / "long.gguf"
     gguf_files.convert_seeded("llama", file, max_position_embeddings=65536)
     caplog.clear()
-    long, short = Loaded(file), Loaded(file, context=16384)
+    long, short = Loaded(file), Loaded(file, context=16384, gpu_layers=-1)
     assert (long.context, caplog.messages) == (32768, [])
+    card(long.total - 1)  # which costs only the wide micro-batch
+    narrow = Loaded(file)
+    assert (narrow.context, narrow.weights, caplog.messages) == (32768, long.weights, [])
+    assert narrow.total < long.total
     card(short.total + 1)
     halved = Loaded(file)
     assert (halved.context, halved.weights) == (16384, long.weights)
@@ -103,6 +107,21 @@ def test_a_default_context_halves_and_then_layers_leave(card, caplog, tmp_path):
     partial = Loaded(file)
     assert partial.total <= short.total - 1 and partial.weights > 0 and partial.agrees_with(long)
     assert "layers run on the CPU" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("names", "chosen", "named"),
+    [
+        (["CUDA0", "CUDA1"], None, "cuda:1"),
+        (["CUDA0", "CUDA1"], 0, "cuda:0"),
+        (["ROCm0"], None, "hip:0"),
+        (["Vulkan0"], None, None),
+    ],
+)
+def test_the_sampler_is_told_which_gpu_gives_the_logits(names, chosen, named, monkeypatch):
+    monkeypatch.setattr(placement, "gpus", lambda: [Gpu(name, "", 0) for name in names])
+    assert placement.Placement(layers=-1, gpu=chosen).last_gpu() == named
+    assert placement.Placement(layers=0).last_gpu() is None
 
 
 def test_what_was_asked_for_is_kept(moe, whole, card):
@@ -114,7 +133,7 @@ def test_what_was_asked_for_is_kept(moe, whole, card):
 
 def test_a_hybrid_gives_up_its_head_before_a_layer(card, caplog):
     file, options = gguf_files.with_head("qwen3.5"), {"context": 128, "slots": 4}
-    whole = Loaded(file, **options)
+    whole = Loaded(file, gpu_layers=-1, **options)
     card(whole.total + 0.5)
     assert Loaded(file, **options).weights == whole.weights
     card(whole.total - 0.1)

@@ -51,10 +51,10 @@ def test_nan_in_a_k_quants_state_stays_in_its_slot():
 
 @pytest.mark.parametrize("quantisation", gguf_files.QUANTISATIONS)
 def test_real_nan_in_a_real_models_restored_state_heals(quantisation, monkeypatch):
-    with LLM(gguf_files.smol(quantisation)) as llm:
+    with LLM(gguf_files.smol(quantisation), runner="llama.cpp") as llm:
         cold = llm.chat(TURNS, max_tokens=8)
     gguf_files.poison_snapshots(monkeypatch, 4000)
-    with LLM(gguf_files.smol(quantisation)) as llm:
+    with LLM(gguf_files.smol(quantisation), runner="llama.cpp") as llm:
         llm.chat(TURN, max_tokens=1)
         llm.chat([{"role": "system", "content": "Be brief."}, *TURN], max_tokens=1)
         reply = llm.chat(TURNS, max_tokens=8)
@@ -76,7 +76,9 @@ def test_nan_that_no_logit_shows_is_not_cached_and_fires_at_the_next_window():
 
 def test_a_conversation_that_is_parked_with_nan_is_read_again(caplog):
     def last_reply(poison):
-        with closing(engine := load_engine(Config(model=gguf_files.k_quant(), spec=1))):
+        with closing(
+            engine := load_engine(Config(model=gguf_files.k_quant(), runner="llama.cpp", spec=1))
+        ):
             driver, model = Driver(engine), engine.model
             driver.run(tokens(64), 1)
             if poison:
@@ -94,7 +96,9 @@ def test_a_conversation_that_is_parked_with_nan_is_read_again(caplog):
 )
 def test_a_quantised_kv_cache_is_smaller_close_and_checked(kv_dtype, share, error):
     def load(**options):
-        model = load_model(Config.resolve(model=gguf_files.smol(), context=256, **options))
+        model = load_model(
+            Config.resolve(model=gguf_files.smol(), runner="llama.cpp", context=256, **options)
+        )
         return model, run(model, Feed(0, prompt, 8)), model.snapshot(0)()
 
     prompt = load_tokenizer(gguf_files.smol()).encode("The tide comes in twice a day. " * 12)

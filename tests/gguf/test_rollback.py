@@ -25,7 +25,8 @@ SLOTS, LENGTH = 5, 96
 
 def hybrid(**options):
     file = gguf_files.seeded("qwen3.5")
-    return closing(load_model(Config(model=file, dtype="float32", context=128, **options)))
+    usual = {"runner": "llama.cpp", "dtype": "float32", "context": 128}
+    return closing(load_model(Config(model=file, **usual | options)))
 
 
 def spy(method):
@@ -58,7 +59,8 @@ def test_any_schedule_gives_the_logits_of_transformers(texts, spare_slots, seed)
                 first = at[feed.slot] + len(feed.tokens) - feed.rows
                 at[feed.slot] += count
                 wanted = expected[feed.slot, first : at[feed.slot]]
-                assert np.abs(own[: len(wanted)] - wanted).max() < 2e-3 * np.abs(wanted).max()
+                error = np.abs(own[: len(wanted)] - wanted).max()
+                assert error < gguf_files.tolerance() * np.abs(wanted).max()
             if dice.random() < 0.2:  # with a rollback that llama.cpp has yet to carry out
                 model.restorer(model.snapshot(slot)())(slot, at[slot])
 

@@ -19,7 +19,7 @@ from filelock import FileLock
 from huggingface_hub import snapshot_download
 
 from strata.models.gguf.header import read_header
-from strata.models.gguf.library import llama
+from strata.models.gguf.library import gpus, llama
 from strata.models.gguf.runner import GgufRunner
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -125,6 +125,11 @@ def seeded_model(kind, **changes):
 
     # The converter accepts only tokenizers that it knows, so the vocabulary is SmolLM2's.
     return build(kind, vocab_size=49152, **SEEDED[kind] | changes)
+
+
+def tolerance():
+    """Of the largest logit. ggml's GELU has float16's precision, and on a GPU so has all else."""
+    return 2e-2 if gpus() else 2e-3
 
 
 def poisoned(snapshot, nbytes=2):

@@ -117,7 +117,7 @@ class ScriptedModel:
         weights=1,
     ):
         """`pool` is in tokens. A model that is `paged` and `rewinds` has no state in its slots."""
-        self.script = script
+        self.script, self.gpu = script, None
         self.context, self.rewinds, self.stages = context, rewinds, stages
         self.max_rows = slots * MAX_WINDOW_ROWS
         self.token_bytes, self.weight_bytes = token_bytes, weights

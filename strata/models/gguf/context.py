@@ -49,9 +49,10 @@ class Context:
         )
 
     def run(self, feeds: Iterable[tuple[Feed, int]], hidden: Rows | None = None) -> Rows:
-        """Read each feed, starting at its position. Returns a copy of the logits it wants.
+        """Read each feed, starting at its position. Returns the logits that it wants.
 
-        A head takes a row of `hidden` with each token.
+        They lie in llama.cpp's own buffer, and hold until the next run. A head takes a row of
+        `hidden` with each token.
         """
         api = self._api
         api.llama_batch_ext_clear(self._batch)
@@ -68,9 +69,9 @@ class Context:
             raise OutOfMemoryError("llama.cpp ran out of memory: lower --context or --gpu-layers")
         if status:
             raise ModelError(f"llama.cpp failed with status {status}: {logged_errors()}")
-        logits = np.empty((rows, self.vocab), np.float32)
-        if rows:
-            ctypes.memmove(logits.ctypes.data, api.llama_get_logits(self._handle), logits.nbytes)
+        if not rows:
+            return np.empty((0, self.vocab), np.float32)
+        logits: Rows = np.ctypeslib.as_array(api.llama_get_logits(self._handle), (rows, self.vocab))
         _restore_nan(logits)
         return logits
 

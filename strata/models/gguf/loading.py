@@ -50,6 +50,7 @@ def load_runner(options: Config) -> GgufRunner:
         weight_bytes=api.llama_model_size(weights.handle),
         sliding_window=api.llama_model_n_swa(weights.handle),
         hardware=plan.placement.hardware(),
+        gpu=plan.placement.last_gpu(),
         arithmetic=f"{build} {plan.placement} {kinds}",
         checks_snapshots=options.nan_guard,
     )
@@ -84,7 +85,7 @@ def _plan(options: Config, placement: Placement, path: Path, sizes: dict[str, in
         kv_type=dtype if options.kv_dtype == "auto" else options.kv_dtype,
         rollback=options.spec - 1,
         mtp=mtp,
-        has_experts=footprint.has_experts,
+        is_wide=footprint.has_experts,
     )
     room = Room.of(options, trained, lambda: _token_bytes(plan, path))
     return fitted(replace(plan, room=room), path, footprint, options)

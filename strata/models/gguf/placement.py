@@ -52,6 +52,11 @@ class Placement:
             return f"{names}, with --gpu-layers {self.layers}"
         return f"{names}, with experts in RAM" if self.cpu_moe else names
 
+    def last_gpu(self) -> str | None:
+        """The one that holds the output matrix, as the sampler's backends name it, if they do."""
+        found = re.fullmatch(r"(CUDA|ROCm)(\d+)", self._gpus()[-1].name) if self.layers else None
+        return found and f"{'cuda' if found[1] == 'CUDA' else 'hip'}:{found[2]}"
+
     def free_bytes(self) -> list[int] | None:
         """What the model may take of each of its GPUs. None if one of them does not tell."""
         free = [gpu.free_bytes() for gpu in self._gpus()]

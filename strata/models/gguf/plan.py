@@ -21,7 +21,7 @@ from strata.models.gguf.weights import Weights
 KV_TYPES = {"float32": 0, "float16": 1, "bfloat16": 30, "int8": 8, "q4_0": 2}  # enum ggml_type
 _QUANTISED = ("int8", "q4_0")
 _CPU_CHUNK, _GPU_CHUNK = 256, 2048
-_MICRO_BATCH = 512  # a larger one gives a dense model 6% at most, for four times the buffers
+_MICRO_BATCH = 512
 _CPU_ROWS_A_READ, _GPU_ROWS_A_READ = 8, 64  # estimates
 _SMALLEST_FITTED = 16384  # an agent's first prompt nearly fills it
 
@@ -41,7 +41,12 @@ class Plan:
     rollback: int
     """Tokens of a window that recurrent state can take back. Each costs a copy of that state."""
     mtp: bool
-    has_experts: bool
+    is_wide: bool
+    """Whether a GPU reads a whole chunk as one micro-batch, for four times the work buffers.
+
+    A dense model gains some 6%. Experts gain far more: each sees a small share of a micro-batch,
+    and those in RAM are sent once for it.
+    """
 
     @property
     def on_gpu(self) -> bool:
@@ -62,8 +67,7 @@ class Plan:
 
     def context(self, weights: Weights, *, head: bool = False) -> Context:
         api, room, threads = llama(), self.room, thread_count()
-        # Each expert sees a small share of a micro-batch, and those in RAM are sent once for it.
-        is_wide = self.on_gpu and self.has_experts and not head
+        is_wide = self.on_gpu and self.is_wide and not head
         is_flash = self.on_gpu or self.kv_type in _QUANTISED
         settings: dict[str, Any] = {
             "ctx_type": api.LLAMA_CONTEXT_TYPE_MTP if head else api.LLAMA_CONTEXT_TYPE_DEFAULT,
@@ -148,6 +152,8 @@ def _fit(
 
 
 def _leaner(plan: Plan) -> Iterator[Plan]:
+    if not plan.is_wide:
+        yield replace(plan, is_wide=True)
     yield plan
     if plan.rollback and not plan.mtp:  # suffix drafts alone are too rare to pay for it
         yield (plan := replace(plan, rollback=0))

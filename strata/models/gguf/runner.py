@@ -11,6 +11,7 @@ hold NaN, each runs with the others set aside.
 """
 
 import logging
+import math
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -46,11 +47,17 @@ class _Read:
     """Of the recurrent state before it."""
     logits: dict[int, Rows] = field(default_factory=dict)
     hidden: dict[int, Rows] = field(default_factory=dict)
+    all_logits: Rows | None = None
+    """If one call gave them in order, so that they need no copy."""
 
     @property
     def poisoned(self) -> set[int]:
         """NaN in a hidden state reaches every logit of its row, so one column tells."""
-        return {slot for slot, rows in self.logits.items() if not np.isfinite(rows[:, 0]).all()}
+        return {
+            slot
+            for slot, rows in self.logits.items()
+            if not math.isfinite(sum(rows[:, 0].tolist()))
+        }
 
 
 class GgufRunner(Unpaged):
@@ -70,6 +77,7 @@ class GgufRunner(Unpaged):
         weight_bytes: int,
         sliding_window: int,
         hardware: str,
+        gpu: str | None,
         arithmetic: str,
         checks_snapshots: bool,
     ) -> None:
@@ -80,6 +88,7 @@ class GgufRunner(Unpaged):
         self.max_chunk = max_chunk
         self.weight_bytes = weight_bytes
         self.hardware = hardware
+        self.gpu = gpu
         self.arithmetic = arithmetic
         self._memory = memory
         self._room = room
@@ -219,17 +228,26 @@ class GgufRunner(Unpaged):
 
     def _run(self, read: _Read, *, apart: bool) -> None:
         rows = {feed.slot: feed.rows for feed in read.feeds}
-        for call in [[feed] for feed in read.feeds] if apart else read.calls or [list(read.feeds)]:
+        together = [list(read.feeds)]
+        calls = [[feed] for feed in read.feeds] if apart else read.calls or together
+        for call in calls:
             if apart or self._must_zero:
                 self._set_all_aside()
             for feed in call:
                 self._bring_back(feed.slot)
                 self._resident.add(feed.slot)
             logits = self._memory.run((feed, self._lengths[feed.slot]) for feed in call)
+            if calls == together:
+                read.all_logits = logits
+            else:
+                logits = logits.copy()
             hidden = self._memory.hidden() if self.mtp else logits[:0]
             for feed in call:
                 read.logits[feed.slot], logits = logits[: rows[feed.slot]], logits[feed.rows :]
-                read.hidden[feed.slot], hidden = np.split(hidden, [len(feed.tokens)])
+                read.hidden[feed.slot], hidden = (
+                    hidden[: len(feed.tokens)],
+                    hidden[len(feed.tokens) :],
+                )
 
     def _can_take_back(self, read: _Read) -> bool:
         slots = (feed.slot for feed in read.feeds if feed.slot not in read.copies)
@@ -315,7 +333,8 @@ class GgufPass:
         self._read = self._runner._advance(self._feeds)
         if not (rows := [self._read.logits[feed.slot] for feed in self._feeds if feed.rows]):
             return None
-        logits = np.concatenate(rows) if len(rows) > 1 else rows[0]
+        if (logits := self._read.all_logits) is None:
+            logits = np.concatenate(rows)
         launch(logits, None)
         return logits
 
