@@ -78,9 +78,10 @@ def interpreted(target, split=16):
         patch.setattr(InterpreterBuilder, "create_splat", splat_keeping_truth)
         patch.setattr(platform, "target", lambda device: target)
         # So that short texts cross splits, and longer splits too.
-        for name, value in ("_SHORTEST_SPLIT", split), ("_DOUBLING", 1), ("_FEW_SPLITS", 1):
-            patch.setattr(f"strata.models.pytorch.ops.fused.attention.{name}", constexpr(value))
-        patch.setattr("strata.models.pytorch.ops.fused.attention._MERGED_SPLITS", 2)
+        sizes = dict.fromkeys(("_SHORTEST_SPLIT", "_SHORTEST_LATENT_SPLIT"), split)
+        sizes |= {"_DOUBLING": constexpr(1), "_FEW_SPLITS": constexpr(1), "_MERGED_SPLITS": 2}
+        for name, value in sizes.items():
+            patch.setattr(f"strata.models.pytorch.ops.fused.attention.{name}", value)
         yield launched
 
 

@@ -31,8 +31,9 @@ from strata.models.pytorch.ops.fused.matmul import dot_options
 from strata.models.pytorch.state.attention import Attention, Rotation
 from strata.models.pytorch.state.kv import LARGEST_CODE
 
-# The first 64 splits have 256 keys each. From there on, 32 splits double the length of the text.
-_SHORTEST_SPLIT, _DOUBLING = tl.constexpr(256), tl.constexpr(32)
+# The first 64 splits are the shortest. From there on, 32 splits double the length of the text.
+_SHORTEST_SPLIT, _DOUBLING = 256, tl.constexpr(32)
+_SHORTEST_LATENT_SPLIT = 128  # its one K/V head would leave a window too few programs
 _EVEN_WINDOW = 8192  # a sliding window up to this keeps the shortest splits at any position
 _WINDOW_PROGRAMS, _CHUNK_PROGRAMS = 512, 256  # enough to fill a card
 _MOST_MERGED_BYTES = 256 * 2**20  # of a chunk's splits, if they go through memory
@@ -89,7 +90,9 @@ def _attend_segment(
     reach = kv.store.tables.shape[1] * page_tokens
     if is_chunk:
         reach = max(span.after.length + len(span.feed.tokens) for span in batch.spans)
-    splits = _splits_within(min(reach, layer.window + tile.rows) if is_even else reach, is_even)
+    shortest = _SHORTEST_LATENT_SPLIT if shape.is_latent else _SHORTEST_SPLIT
+    reach = min(reach, layer.window + tile.rows) if is_even else reach
+    splits = _splits_within(reach, shortest, is_even)
     parts = (_CHUNK_PROGRAMS if is_chunk else _WINDOW_PROGRAMS) // (tiles * groups)
     fits = 4 * tokens * shape.heads * splits * size <= _MOST_MERGED_BYTES
     merges = not is_chunk or (parts > 1 and fits)
@@ -100,6 +103,7 @@ def _attend_segment(
         "first": first,
         "splits": splits,
         "window": layer.window,
+        "shortest": shortest,
         "is_even": is_even,
         "size": size,
         "code": 1 if kv.scales is None else LARGEST_CODE,
@@ -140,11 +144,11 @@ def _attend_segment(
         )
 
 
-def _splits_within(keys: int, is_even: bool) -> int:
+def _splits_within(keys: int, shortest: int, is_even: bool) -> int:
     """The most that so many keys touch."""
-    shortest, doubling = keys // _SHORTEST_SPLIT.value, _DOUBLING.value
-    level = 0 if is_even else (shortest // (2 * doubling)).bit_length()
-    return int((shortest >> level) + level * doubling + 2)
+    even, doubling = keys // shortest, _DOUBLING.value
+    level = 0 if is_even else (even // (2 * doubling)).bit_length()
+    return int((even >> level) + level * doubling + 2)
 
 
 @cache
@@ -176,18 +180,18 @@ def tile_for(
 
 
 @triton.jit
-def _split_of(place: tl.tensor, is_even: tl.constexpr) -> tl.tensor:
+def _split_of(place: tl.tensor, shortest: tl.constexpr, is_even: tl.constexpr) -> tl.tensor:
     level = 0
     if not is_even:  # a float's exponent gives the length in bits
-        above = 2 * (place // (2 * _DOUBLING * _SHORTEST_SPLIT)) + 1
+        above = 2 * (place // (2 * _DOUBLING * shortest)) + 1
         level = (above.to(tl.float32).to(tl.int32, bitcast=True) >> 23) - 127
-    return (place // _SHORTEST_SPLIT >> level) + level * _DOUBLING
+    return (place // shortest >> level) + level * _DOUBLING
 
 
 @triton.jit
-def _start_of(split: tl.tensor, is_even: tl.constexpr) -> tl.tensor:
+def _start_of(split: tl.tensor, shortest: tl.constexpr, is_even: tl.constexpr) -> tl.tensor:
     level = 0 if is_even else tl.maximum(split // _DOUBLING - 1, 0)
-    return (split - level * _DOUBLING) * _SHORTEST_SPLIT << level
+    return (split - level * _DOUBLING) * shortest << level
 
 
 @triton.jit
@@ -227,6 +231,7 @@ def _attend_part(  # noqa: C901 (most of its branches are decided at compile tim
     lines: tl.tensor,
     table_width: tl.tensor,
     window: tl.tensor,
+    shortest: tl.constexpr,
     is_even: tl.constexpr,
     code: tl.constexpr,
     scale: tl.constexpr,
@@ -253,16 +258,19 @@ def _attend_part(  # noqa: C901 (most of its branches are decided at compile tim
     count = tl.minimum(tl.load(lefts + token), tile_rows // group)
     slot, position = tl.load(slots + token), tl.load(positions + token)
     oldest, end = tl.maximum(position + 1 - window, 0), position + count
-    first_split = _split_of(oldest, is_even)  # the last are the longest, so they are begun first
-    last_split = tl.where(merges != 0, _split_of(end - 1, is_even) - tl.program_id(2), first_split)
+    first_split = _split_of(oldest, shortest, is_even)
+    # The last are the longest, so they are begun first.
+    last_split = tl.where(
+        merges != 0, _split_of(end - 1, shortest, is_even) - tl.program_id(2), first_split
+    )
     is_inner = tl.load(ranks + token) % (tile_rows // group) != 0
     # Not for padding, a token inside another program's tile, or if no split is left.
     has_work = (count > 0) & ~is_inner & (first_split <= last_split)
     table, earliest = tables + slot * table_width, oldest // key_block * key_block
-    latest = tl.maximum(_start_of(last_split, is_even), earliest)
+    latest = tl.maximum(_start_of(last_split, shortest, is_even), earliest)
     first_page = tl.load(table + latest // page_tokens, has_work, 0)
     # A merge of many splits must not start early: its programs would gather on a few processors.
-    take_turn(chained, yields=end - oldest <= _FEW_SPLITS * _SHORTEST_SPLIT)
+    take_turn(chained, yields=end - oldest <= _FEW_SPLITS * shortest)
     if not has_work:
         return
 
@@ -284,8 +292,8 @@ def _attend_part(  # noqa: C901 (most of its branches are decided at compile tim
 
     for back in range(0, last_split + 1 - first_split, tl.num_programs(2)):
         own_split = last_split - back
-        start = tl.maximum(_start_of(own_split, is_even), earliest)
-        split, boundary = own_split, _start_of(own_split + 1, is_even)
+        start = tl.maximum(_start_of(own_split, shortest, is_even), earliest)
+        split, boundary = own_split, _start_of(own_split + 1, shortest, is_even)
         stop = tl.where(merges != 0, tl.minimum(boundary, end), end)
         peak = tl.full((tile_rows,), _NO_PEAK, tl.float32)
         mass = tl.zeros((tile_rows, narrowest), tl.float32)
@@ -309,7 +317,7 @@ def _attend_part(  # noqa: C901 (most of its branches are decided at compile tim
                     peak = tl.full((tile_rows,), _NO_PEAK, tl.float32)
                     mass, total = tl.zeros_like(mass), tl.zeros_like(total)
                     split += 1
-                    boundary = _start_of(split + 1, is_even)
+                    boundary = _start_of(split + 1, shortest, is_even)
             key = _widened(tl.load(cache + line * key_size + cells, held, 0), query.dtype)
             scores = tl.dot(query, tl.trans(key), input_precision="ieee")
             if rest_block:
@@ -373,6 +381,7 @@ def _merge(
     first: tl.tensor,
     splits: tl.tensor,
     window: tl.tensor,
+    shortest: tl.constexpr,
     is_even: tl.constexpr,
     code: tl.constexpr,
     size: tl.constexpr,
@@ -388,8 +397,8 @@ def _merge(
     if sinks is not None:
         peak, mass = _sink(sinks + tl.program_id(1))
     folded = peak, mass, tl.zeros((lane_block,), tl.float32)
-    earliest = _split_of(tl.maximum(position + 1 - window, 0), is_even)
-    end = tl.where(real, _split_of(position, is_even) + 1, 0)
+    earliest = _split_of(tl.maximum(position + 1 - window, 0), shortest, is_even)
+    end = tl.where(real, _split_of(position, shortest, is_even) + 1, 0)
     own = masses + 2 * head * splits, totals + (head * splits).to(tl.int64) * size + lanes
     take_turn(chained, True)
     for start in tl.range(earliest, end, split_block, num_stages=1):
