@@ -87,8 +87,10 @@ class DevicePicker(Picker):
 
     def scan_ahead(self, logits: View, stream: int) -> Launch | None:
         launches = self._launches.get(_place(logits), [])
-        if len(launches) != len(program.KERNELS) or stream != self._written_on or self._tables.news:
+        if len(launches) != len(program.KERNELS) or stream != self._written_on:
             return None
+        if self._tables.news:  # the scan reads the histories
+            self.load_batch(self.batch, stream)
         scan, pick = launches
         self._in_use = logits
         scan(stream)

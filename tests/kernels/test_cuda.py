@@ -46,6 +46,16 @@ def test_cupy_arrays_and_device_masks_and_probabilities(logits):
     assert found == wanted
 
 
+def test_a_scan_that_starts_early_counts_the_newest_tokens(logits):
+    sampler, sampling = Sampler(), Sampling(temperature=0, presence_penalty=100)
+    histories, picks = [History() for _ in logits], []
+    for _ in range(5):
+        picks.append(sampler.sample(logits, sampling, history=histories).tokens)
+        for history, token in zip(histories, picks[-1], strict=True):
+            history.append(token)
+    assert picks == logits.topk(5).indices.T.tolist()
+
+
 def test_rows_that_lie_over_two_billion_elements_apart():
     logits = torch.zeros(2**31 + 264, dtype=torch.float16, device="cuda")
     logits = logits.as_strided((2, 256), (2**31 + 8, 1))
