@@ -34,7 +34,8 @@ def peer_rates(file, *, streams=STREAMS, is_long=True, cpu_moe=False):
     def bench(*options):
         return _lines("llama-bench", *common, "-fa", 1, "-o", "jsonl", *options)
 
-    runs = bench("-p", SHORT, "-n", captured.REPLY, "-ub", "512,2048,4096", "-r", 2)
+    sizes = "4096" if cpu_moe else "512,2048,4096"  # experts in RAM are sent for each micro-batch
+    runs = bench("-p", SHORT, "-n", captured.REPLY, "-ub", sizes, "-r", 2)
     best = max((run for run in runs if run["n_prompt"]), key=lambda run: run["avg_ts"])
     rates = {"prefill 4k": best["avg_ts"]}
     rates["decode"] = max(run["avg_ts"] for run in runs if run["n_gen"])
@@ -106,6 +107,8 @@ def main():
         share = engine.model.weight_bytes / Path(given.file).stat().st_size
         print(f"{torch.cuda.get_device_name()}; the weights take {share:.3f} times the file's size")
         report(theirs, own_rates(engine, **work))
+        free, total = torch.cuda.mem_get_info()
+        print(f"{(total - free) / 2**30:.1f} GiB of the card are in use")
 
 
 if __name__ == "__main__":

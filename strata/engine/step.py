@@ -160,7 +160,9 @@ class Engine:
         for proposer in self.proposers:
             if proposer.looks_ahead or not in_flight:
                 parts = self._with_masks(proposer.draft(parts, self._rows))
-        return [part for part in parts if part.known or part.guessed]
+        parts = [part for part in parts if part.known or part.guessed]
+        # llama.cpp runs slots in their order, and would have to copy their logits into any other.
+        return parts if self.model.page_bytes else sorted(parts, key=_windows_first_by_slot)
 
     def _plan_followers(self, in_flight: list[Part]) -> list[Part]:
         """A look-ahead whose windows await their picks, unless it would cost them drafts."""
@@ -274,6 +276,10 @@ class Engine:
         if self._ahead:
             self._ahead.forward.discard()
             self._ahead = None
+
+
+def _windows_first_by_slot(part: Part) -> tuple[bool, int]:
+    return len(part.tokens) > len(part.drafts) + 1, part.sequence.slot.index
 
 
 def _with_advice(error: Exception) -> OutOfMemoryError:

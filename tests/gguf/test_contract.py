@@ -1,9 +1,12 @@
 """The PyTorch runner's contract, with transformers on the same weights as reference."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 from strata.config import Config
+from strata.models.gguf.context import Context
 from strata.models.load import load_model
 from strata.models.protocol import Feed
 from tests.support import gguf_files
@@ -65,6 +68,13 @@ class TestGguf(RunnerContract):
         begun.discard()
         model.seek(0, 0)
         self.same(run(model, Feed(0, ids[:9], 2)), reference(ids)[7:9])
+
+    def test_slots_in_any_order_reach_llama_cpp_in_theirs(self, model, reference):
+        feeds = [Feed(slot, tokens(5, seed=slot), 1) for slot in (2, 0, 1)]
+        with mock.patch.object(Context, "_add", autospec=True, side_effect=Context._add) as added:
+            rows = run(model, *feeds)
+        assert [call.args[1].slot for call in added.call_args_list] == [0, 1, 2]
+        self.same(rows, np.stack([reference(feed.tokens)[-1] for feed in feeds]))
 
     def test_a_long_reply_with_rejected_drafts(self, model, reference):
         ids = tokens(180)

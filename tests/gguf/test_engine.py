@@ -6,6 +6,7 @@ import pytest
 
 from strata import LLM, NonFiniteError, Sampling
 from strata.config import Config
+from strata.models.gguf.library import gpus
 from strata.models.gguf.weights import Weights
 from strata.models.load import load_model
 from tests.support import gguf_files
@@ -93,10 +94,13 @@ def test_a_fire_spares_the_neighbouring_slot(load, cold):
 
 
 def test_a_conversation_survives_a_restart(load, cold, tmp_path):
-    for reused in 0, 32:
+    replies = []
+    for _ in range(2):
         with load(cache_dir=tmp_path) as llm:
-            reply = chat(llm)
-        assert (reply.tokens, reply.reused_tokens) == (cold.tokens, reused)
+            replies.append(chat(llm))
+    assert [each.reused_tokens for each in replies] == [0, 32]
+    assert replies[0].tokens == replies[1].tokens
+    assert gpus() or replies[0].tokens == cold.tokens  # a GPU rounds by where a prompt is cut
 
 
 def test_slots_that_share_one_context_are_preempted_and_not_changed(load):
@@ -114,7 +118,8 @@ def test_slots_that_share_one_context_are_preempted_and_not_changed(load):
 def test_entries_are_not_shared_where_the_rotary_embedding_follows_the_context(monkeypatch):
     def arithmetics():
         file = gguf_files.seeded("llama")
-        return {load_model(Config(model=file, context=size)).arithmetic for size in (256, 2048)}
+        configs = (Config(model=file, runner="llama.cpp", context=size) for size in (256, 2048))
+        return {load_model(each).arithmetic for each in configs}
 
     assert len(arithmetics()) == 1
     read, key = Weights.metadata, "llama.rope.scaling.original_context_length"

@@ -29,6 +29,10 @@ def hybrid(**options):
     return closing(load_model(Config(model=file, **usual | options)))
 
 
+def about(logits):
+    return pytest.approx(logits, abs=gguf_files.tolerance() * float(np.abs(logits).max()))
+
+
 def spy(method):
     return mock.patch.object(Context, method, autospec=True, side_effect=getattr(Context, method))
 
@@ -79,7 +83,7 @@ def test_windows_take_one_call_and_no_copy(lengths):
 
 @pytest.mark.parametrize("spare_slots", [0, 1], ids=["own cells", "shared cells"])
 def test_one_slots_drafts_do_not_pad_many_others(spare_slots):
-    with hybrid(slots=16, spare_slots=spare_slots) as model:
+    with hybrid(slots=16, spare_slots=spare_slots, device="cpu") as model:  # a GPU's rows are cheap
         run(model, *(Feed(slot, tokens(3), 0) for slot in range(16)))
         counts = [1] * 7 + [4] + [1] * 8
         feeds = [Feed(slot, tokens(n), n, certain=True) for slot, n in enumerate(counts)]
@@ -90,6 +94,7 @@ def test_one_slots_drafts_do_not_pad_many_others(spare_slots):
 
 def test_windows_that_overflow_a_micro_batch_still_lose_their_drafts(texts, monkeypatch):
     monkeypatch.setattr(plan, "_MICRO_BATCH", 16)
+    monkeypatch.setattr(plan, "_WIDER", ())
     (ids, expected), slots = texts, range(SLOTS)
     with hybrid(slots=SLOTS) as model:
         for slot in 1, 0, 4, 2, 3:  # so that their cells are out of order
@@ -97,7 +102,7 @@ def test_windows_that_overflow_a_micro_batch_still_lose_their_drafts(texts, monk
         for at in range(3, 12):
             feeds = [Feed(slot, [ids[slot][at], 7, 7, 7], 4, certain=True) for slot in slots]
             rows = run(model, *feeds, kept=[1] * SLOTS)[::4, :512]
-            assert rows == pytest.approx(expected[:, at], abs=0.01)
+            assert rows == about(expected[:, at])
 
 
 def test_a_window_that_gets_no_memory_loses_nothing(texts):
@@ -108,7 +113,7 @@ def test_a_window_that_gets_no_memory_loses_nothing(texts):
         failing = mock.patch.object(llama(), "llama_process", return_value=-2)
         with failing, pytest.raises(OutOfMemoryError):
             run(model, window)
-        assert run(model, window)[:, :512] == pytest.approx(expected[0, 5:8], abs=0.01)
+        assert run(model, window)[:, :512] == about(expected[0, 5:8])
 
 
 def test_a_window_at_the_end_of_the_context_is_not_padded_past_it(texts):
@@ -117,6 +122,4 @@ def test_a_window_at_the_end_of_the_context_is_not_padded_past_it(texts):
         run(model, Feed(0, tokens(127), 0), Feed(1, ids[1][:5], 0))
         feeds = Feed(0, [7], 1, certain=True), Feed(1, [ids[1][5], 7, 7], 3, certain=True)
         run(model, *feeds, kept=[1, 1])
-        assert run(model, Feed(1, ids[1][6:7], 1))[0, :512] == pytest.approx(
-            expected[1, 6], abs=0.01
-        )
+        assert run(model, Feed(1, ids[1][6:7], 1))[0, :512] == about(expected[1, 6])

@@ -121,11 +121,13 @@ class Context:
 
     def _add(self, feed: Feed, start: int) -> None:
         api, first_row = self._api, len(feed.tokens) - feed.rows
+        add, set_position = api.llama_batch_ext_add_token, api.llama_batch_ext_set_pos
+        batch, position = ctypes.c_void_p(self._batch), (ctypes.c_int32 * 1)()
         for offset, token in enumerate(feed.tokens):
-            index = api.llama_batch_ext_add_token(self._batch, feed.slot, token)
-            if index < 0:
+            if (index := add(batch, feed.slot, token)) < 0:
                 raise ModelError(f"llama.cpp refuses a token of this pass, with status {index}")
-            api.llama_batch_ext_set_pos(self._batch, index, ctypes.c_int32(start + offset))
+            position[0] = start + offset
+            set_position(batch, index, position)
             if offset >= first_row:
                 api.llama_batch_ext_set_output_logits(self._batch, index, True)
 

@@ -85,7 +85,7 @@ def _plan(options: Config, placement: Placement, path: Path, sizes: dict[str, in
         kv_type=dtype if options.kv_dtype == "auto" else options.kv_dtype,
         rollback=options.spec - 1,
         mtp=mtp,
-        is_wide=footprint.has_experts,
+        has_experts=footprint.has_experts,
     )
     room = Room.of(options, trained, lambda: _token_bytes(plan, path))
     return fitted(replace(plan, room=room), path, footprint, options)

@@ -22,6 +22,7 @@ KV_TYPES = {"float32": 0, "float16": 1, "bfloat16": 30, "int8": 8, "q4_0": 2}  #
 _QUANTISED = ("int8", "q4_0")
 _CPU_CHUNK, _GPU_CHUNK = 256, 2048
 _MICRO_BATCH = 512
+_WIDER = 4096, 2048  # micro-batches for a card that has room for their work buffers
 _CPU_ROWS_A_READ, _GPU_ROWS_A_READ = 8, 64  # estimates
 _SMALLEST_FITTED = 16384  # an agent's first prompt nearly fills it
 
@@ -41,12 +42,8 @@ class Plan:
     rollback: int
     """Tokens of a window that recurrent state can take back. Each costs a copy of that state."""
     mtp: bool
-    is_wide: bool
-    """Whether a GPU reads a whole chunk as one micro-batch, for four times the work buffers.
-
-    A dense model gains some 6%. Experts gain far more: each sees a small share of a micro-batch,
-    and those in RAM are sent once for it.
-    """
+    has_experts: bool
+    widened: int = 0
 
     @property
     def on_gpu(self) -> bool:
@@ -54,7 +51,12 @@ class Plan:
 
     @property
     def max_chunk(self) -> int:
-        return _GPU_CHUNK if self.on_gpu else _CPU_CHUNK
+        return max(_GPU_CHUNK, self.widened) if self.on_gpu else _CPU_CHUNK
+
+    @property
+    def micro_batch(self) -> int:
+        """Each expert sees a small share of it, and those in RAM are sent once for it."""
+        return self.widened or (_GPU_CHUNK if self.on_gpu and self.has_experts else _MICRO_BATCH)
 
     @property
     def rows_a_read(self) -> int:
@@ -67,7 +69,6 @@ class Plan:
 
     def context(self, weights: Weights, *, head: bool = False) -> Context:
         api, room, threads = llama(), self.room, thread_count()
-        is_wide = self.on_gpu and self.is_wide and not head
         is_flash = self.on_gpu or self.kv_type in _QUANTISED
         settings: dict[str, Any] = {
             "ctx_type": api.LLAMA_CONTEXT_TYPE_MTP if head else api.LLAMA_CONTEXT_TYPE_DEFAULT,
@@ -75,7 +76,7 @@ class Plan:
             "kv_unified": room.is_shared,
             "n_seq_max": room.slots,
             "n_batch": (room.slots + head) * self.max_chunk,  # a head may be some tokens behind
-            "n_ubatch": _GPU_CHUNK if is_wide else _MICRO_BATCH,
+            "n_ubatch": _MICRO_BATCH if head else self.micro_batch,
             "n_outputs_max": room.slots * (1 if head else MAX_WINDOW_ROWS),
             "n_rs_seq": 0 if head else self.rollback,
             "n_threads": threads,
@@ -115,6 +116,7 @@ def fitted(asked: Plan, path: Path, footprint: Footprint, options: Config) -> Pl
     outline = asked.weights(path, no_alloc=True, load_mode=llama().LLAMA_LOAD_MODE_NONE)
     try:
         plan = _fit(asked, outline, footprint, free, moves_experts=options.cpu_moe is None)
+        plan = _widest(plan, outline, footprint, free)
     except ModelError:  # the real load will say why
         return asked
     finally:
@@ -142,18 +144,33 @@ def _fit(
 ) -> Plan:
     """A layer in RAM slows every token, so all else is given up first."""
     for plan in _leaner(asked):
-        state, buffers = plan.needs(outline)
-        footprint = footprint if plan.mtp else footprint.without_head()
-        rooms = [each - buffers for each in free]
-        placement = footprint.fit(plan.placement, state, rooms, moves_experts=moves_experts)
+        placement = _placed(plan, outline, footprint, free, moves_experts=moves_experts)
         if placement.layers == ALL:
             break
     return replace(plan, placement=placement)
 
 
+def _widest(plan: Plan, outline: Weights, footprint: Footprint, free: list[int]) -> Plan:
+    """A wider micro-batch speeds up prompts. It gets only the room that nothing else wants."""
+    for size in _WIDER if plan.placement.layers == ALL else ():
+        if size > plan.micro_batch:
+            wider = replace(plan, widened=size)
+            placement = _placed(wider, outline, footprint, free, moves_experts=False)
+            if placement.layers == ALL:
+                return replace(wider, placement=placement)
+    return plan
+
+
+def _placed(
+    plan: Plan, outline: Weights, footprint: Footprint, free: list[int], *, moves_experts: bool
+) -> Placement:
+    state, buffers = plan.needs(outline)
+    footprint = footprint if plan.mtp else footprint.without_head()
+    rooms = [each - buffers for each in free]
+    return footprint.fit(plan.placement, state, rooms, moves_experts=moves_experts)
+
+
 def _leaner(plan: Plan) -> Iterator[Plan]:
-    if not plan.is_wide:
-        yield replace(plan, is_wide=True)
     yield plan
     if plan.rollback and not plan.mtp:  # suffix drafts alone are too rare to pay for it
         yield (plan := replace(plan, rollback=0))

@@ -230,6 +230,8 @@ class GgufRunner(Unpaged):
         rows = {feed.slot: feed.rows for feed in read.feeds}
         together = [list(read.feeds)]
         calls = [[feed] for feed in read.feeds] if apart else read.calls or together
+        # Else llama.cpp reads the weights once for each run of slots that are in order.
+        calls = [sorted(call, key=lambda feed: feed.slot) for call in calls]
         for call in calls:
             if apart or self._must_zero:
                 self._set_all_aside()
