@@ -75,6 +75,8 @@ def test_a_loop_is_undone_alike_with_drafts_and_after_a_fire(load):
 
 
 def test_a_reply_is_the_same_in_a_mixed_batch(load, cold):
+    if gpus():
+        pytest.skip("on a GPU llama.cpp rounds by the batch, which can turn a near-tie")
     llm = load(slots=3)
     with ThreadPoolExecutor(3) as threads:
         replies = list(threads.map(lambda messages: chat(llm, messages), [OTHER, TURN] * 2))

@@ -95,7 +95,7 @@ def test_a_default_context_halves_and_then_layers_leave(card, caplog, tmp_path):
     caplog.clear()
     long, short = Loaded(file), Loaded(file, context=16384, gpu_layers=-1)
     assert (long.context, caplog.messages) == (32768, [])
-    card(long.total - 1)  # which costs only the widest micro-batch
+    card(long.total - 1)  # which costs only the wide micro-batch
     narrow = Loaded(file)
     assert (narrow.context, narrow.weights, caplog.messages) == (32768, long.weights, [])
     assert narrow.total < long.total

@@ -93,8 +93,7 @@ def test_one_slots_drafts_do_not_pad_many_others(spare_slots):
 
 
 def test_windows_that_overflow_a_micro_batch_still_lose_their_drafts(texts, monkeypatch):
-    monkeypatch.setattr(plan, "_MICRO_BATCH", 16)
-    monkeypatch.setattr(plan, "_WIDER", ())
+    monkeypatch.setattr(plan.Plan, "micro_batch", 16)
     (ids, expected), slots = texts, range(SLOTS)
     with hybrid(slots=SLOTS) as model:
         for slot in 1, 0, 4, 2, 3:  # so that their cells are out of order

@@ -21,8 +21,8 @@ from strata.models.gguf.weights import Weights
 KV_TYPES = {"float32": 0, "float16": 1, "bfloat16": 30, "int8": 8, "q4_0": 2}  # enum ggml_type
 _QUANTISED = ("int8", "q4_0")
 _CPU_CHUNK, _GPU_CHUNK = 256, 2048
-_MICRO_BATCH = 512
-_WIDER = 4096, 2048  # micro-batches for a card that has room for their work buffers
+# On a GPU the second is the quickest, and the third where experts are sent from RAM for each.
+_MICRO_BATCH, _WIDE, _WIDEST = 512, 2048, 4096
 _CPU_ROWS_A_READ, _GPU_ROWS_A_READ = 8, 64  # estimates
 _SMALLEST_FITTED = 16384  # an agent's first prompt nearly fills it
 
@@ -43,7 +43,7 @@ class Plan:
     """Tokens of a window that recurrent state can take back. Each costs a copy of that state."""
     mtp: bool
     has_experts: bool
-    widened: int = 0
+    is_widened: bool = False
 
     @property
     def on_gpu(self) -> bool:
@@ -51,12 +51,17 @@ class Plan:
 
     @property
     def max_chunk(self) -> int:
-        return max(_GPU_CHUNK, self.widened) if self.on_gpu else _CPU_CHUNK
+        """Of two micro-batches or more, the host prepares one while the GPU runs the other."""
+        if self.placement.layers == ALL and self.micro_batch >= _WIDE:
+            return _WIDEST
+        return _GPU_CHUNK if self.on_gpu else _CPU_CHUNK
 
     @property
     def micro_batch(self) -> int:
-        """Each expert sees a small share of it, and those in RAM are sent once for it."""
-        return self.widened or (_GPU_CHUNK if self.on_gpu and self.has_experts else _MICRO_BATCH)
+        """Each expert sees only a small share of it."""
+        if self.is_widened:
+            return _WIDEST if self.has_experts and self.placement.cpu_moe else _WIDE
+        return _WIDE if self.on_gpu and self.has_experts else _MICRO_BATCH
 
     @property
     def rows_a_read(self) -> int:
@@ -116,7 +121,7 @@ def fitted(asked: Plan, path: Path, footprint: Footprint, options: Config) -> Pl
     outline = asked.weights(path, no_alloc=True, load_mode=llama().LLAMA_LOAD_MODE_NONE)
     try:
         plan = _fit(asked, outline, footprint, free, moves_experts=options.cpu_moe is None)
-        plan = _widest(plan, outline, footprint, free)
+        plan = _widened(plan, outline, footprint, free)
     except ModelError:  # the real load will say why
         return asked
     finally:
@@ -150,15 +155,13 @@ def _fit(
     return replace(plan, placement=placement)
 
 
-def _widest(plan: Plan, outline: Weights, footprint: Footprint, free: list[int]) -> Plan:
+def _widened(plan: Plan, outline: Weights, footprint: Footprint, free: list[int]) -> Plan:
     """A wider micro-batch speeds up prompts. It gets only the room that nothing else wants."""
-    for size in _WIDER if plan.placement.layers == ALL else ():
-        if size > plan.micro_batch:
-            wider = replace(plan, widened=size)
-            placement = _placed(wider, outline, footprint, free, moves_experts=False)
-            if placement.layers == ALL:
-                return replace(wider, placement=placement)
-    return plan
+    wider = replace(plan, is_widened=True)
+    if plan.placement.layers != ALL or wider.micro_batch == plan.micro_batch:
+        return plan
+    placement = _placed(wider, outline, footprint, free, moves_experts=False)
+    return replace(wider, placement=placement) if placement.layers == ALL else plan
 
 
 def _placed(
