@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 Part = Literal["tune", "report"]
 Language = Literal["python", "json"]
 
-SMOLLM, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-4.0-350m"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 class Form(NamedTuple):
