@@ -17,9 +17,10 @@ _log = logging.getLogger(__name__)
 
 def tried_backend(options: Config, model: Model) -> Backend:
     """Under `auto`, one that fails gives way to NumPy. One that was named never does."""
-    backend = open_backend(options.backend, model.device)
     if model.gpu and options.backend == AUTO:
         backend = backend_beside(model.gpu)
+    else:
+        backend = open_backend(options.backend, model.device)
     if backend.device is None:
         return backend
     try:

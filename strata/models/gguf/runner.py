@@ -11,7 +11,6 @@ hold NaN, each runs with the others set aside.
 """
 
 import logging
-import math
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -53,11 +52,7 @@ class _Read:
     @property
     def poisoned(self) -> set[int]:
         """NaN in a hidden state reaches every logit of its row, so one column tells."""
-        return {
-            slot
-            for slot, rows in self.logits.items()
-            if not math.isfinite(sum(rows[:, 0].tolist()))
-        }
+        return {slot for slot, rows in self.logits.items() if not np.isfinite(rows[:, 0]).all()}
 
 
 class GgufRunner(Unpaged):
@@ -246,10 +241,8 @@ class GgufRunner(Unpaged):
             hidden = self._memory.hidden() if self.mtp else logits[:0]
             for feed in call:
                 read.logits[feed.slot], logits = logits[: rows[feed.slot]], logits[feed.rows :]
-                read.hidden[feed.slot], hidden = (
-                    hidden[: len(feed.tokens)],
-                    hidden[len(feed.tokens) :],
-                )
+                count = len(feed.tokens)
+                read.hidden[feed.slot], hidden = hidden[:count], hidden[count:]
 
     def _can_take_back(self, read: _Read) -> bool:
         slots = (feed.slot for feed in read.feeds if feed.slot not in read.copies)

@@ -57,9 +57,11 @@ def project_heads(rows: Tensor, matrices: Tensor) -> Tensor:
 
 
 def route(given: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
-    merits = given.float()
-    scores = merits.softmax(-1) if routing.bias is None else merits
-    if routing.bias is not None:
+    if routing.bias is None:
+        merits = given.float()
+        scores = merits.softmax(-1)
+    else:
+        scores = given.float()
         merits = scores + routing.bias
     if routing.kept_groups < routing.groups:
         groups = merits.unflatten(1, (routing.groups, -1))
