@@ -10,6 +10,7 @@ from strata import LLM, NonFiniteError
 from strata.config import Config
 from strata.engine.load import load_engine
 from strata.errors import ModelError
+from strata.models.gguf.library import gpus
 from strata.models.load import load_model
 from strata.models.protocol import Feed
 from strata.text import load_tokenizer
@@ -45,7 +46,8 @@ def test_nan_in_a_k_quants_state_stays_in_its_slot():
         return run(model, Feed(0, tokens(6), 6), Feed(1, tokens(6), 6))
 
     expected, rows = window(clean), window(gguf_files.poisoned(clean, 4000))
-    assert (rows[:6] != expected[:6]).any(axis=1).all()  # some builds round the NaN away
+    assert gpus() or np.isnan(rows[:4]).all()  # the CUDA build rounds it away, even on the CPU
+    assert (rows[:6] != expected[:6]).any(axis=1).all()
     assert (rows[6:] == expected[6:]).all()
 
 
