@@ -23,6 +23,7 @@ from strata.kernels.window import Array
 _MAX_GRID_ROWS = 65535
 _SUMMARY_BYTES = _MASS_BYTES = _RANK_BYTES = 8
 _COUNTERS = 3  # of a row: see `Counters` in source/picking.h
+_COMMON_BINS = 3 << program.BIN_BITS  # and `CommonBins` there
 _KEPT_LAUNCHES = 64
 _LINES = len(Result)
 _INT = np.dtype(np.int32)
@@ -55,9 +56,11 @@ class DevicePicker(Picker):
         self._written_array = np.frombuffer(self._written, np.uint8)
         self._written_on: int | None = None
 
-        self._counters = self._zeroed(max_rows * _COUNTERS * _INT.itemsize)
+        crewed = shape.crewed_rows(max_rows)
+        counters = max_rows * _COUNTERS + crewed * _COMMON_BINS
+        self._counters = self._zeroed(counters * _INT.itemsize)
         self._summaries = device.allocate(2 * max_rows * chunks * _SUMMARY_BYTES)
-        lists = shape.shared_ranks(max_rows) * _RANK_BYTES
+        lists = crewed * shape.list_size * _RANK_BYTES
         self._scratch = device.allocate(max_rows * chunks * _MASS_BYTES + lists)
         self._results = self._zeroed(_LINES * max_rows * _INT.itemsize)
         # Each row's scores, and then the lines of the results.

@@ -19,10 +19,11 @@ _TEAM_SIZE = 32
 _BUSY_TEAMS = 5000  # about as many as a large GPU runs at once
 _BUSY_BLOCKS = 128  # about one for each of its multiprocessors
 _MAX_CREW = 16
+BIN_BITS = 9
 
 _FILES = (
     *("collectives", "recipe", "record", "logits", "adjust", "scan"),
-    *("picking", "chunked", "pool", "ranked", "probability", "logprobs", "pick"),
+    *("picking", "chunked", "pool", "histogram", "ranked", "probability", "logprobs", "pick"),
 )
 _RECIPE_NAMES = (
     *("CHUNK", "MAX_VOCAB", "SHARE_BITS", "WEIGHT_BITS", "TINY", "LOWEST_EXPONENT", "ROUNDER"),
@@ -82,10 +83,14 @@ class Shape:
         """Blocks a row for the pick. A small batch has some to spare, to share a second read."""
         return max(min(_BUSY_BLOCKS // rows, _MAX_CREW), 1) if self.threads > 1 else 1
 
-    def shared_ranks(self, max_rows: int) -> int:
-        """The room in which crews pool their candidates: a block's list for each such row."""
-        rows = min(max_rows, _BUSY_BLOCKS // 2)
-        return rows * self.threads * recipe.CHUNK // self.team_size if self.threads > 1 else 0
+    def crewed_rows(self, max_rows: int) -> int:
+        """The most rows that have a crew at once, and so need room to pool what they read."""
+        return min(max_rows, _BUSY_BLOCKS // 2) if self.threads > 1 else 0
+
+    @property
+    def list_size(self) -> int:
+        """The candidates that a block can list."""
+        return self.threads * recipe.CHUNK // self.team_size
 
 
 def source(prelude: str, dtype: str, guard: bool, shape: Shape, dense: bool = False) -> str:
@@ -126,6 +131,7 @@ def _constants() -> dict[str, float]:
         "STATUS_BAD_PROBABILITIES": BAD_PROBABILITIES,
         "HUGE_FLOAT": recipe.HUGE,
         "NO_TOKEN": NO_TOKEN,
+        "BIN_BITS": BIN_BITS,
         "TOP_LOGPROBS": MAX_TOP_LOGPROBS,
     }
 

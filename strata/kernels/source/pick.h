@@ -24,7 +24,7 @@ FN Outcome decide(Picking *p) {
     if (p->crew == 0) return outcome;
     Cut kept = {0, 0};
     outcome.token = pick_ranked(p, pool, &kept);
-    if (!(p->row.flags & (FLAG_EXPORT | FLAG_JUDGE))) return outcome;
+    if (p->crew == 0 || !(p->row.flags & (FLAG_EXPORT | FLAG_JUDGE))) return outcome;
     Pair shared = broadcast(p->exchange, THREAD == 0, kept.rank, kept.mass);
     kept.rank = shared.first, kept.mass = shared.second;
     if (p->row.flags & FLAG_EXPORT) export_probabilities(p, kept);
@@ -83,6 +83,7 @@ KERNEL(THREADS) void strata_pick(ROW_PARAMETERS, i64 crew, GLOBAL u64 *scratch,
   p.masses = scratch + ROW_NUMBER * p.row.chunks;
   p.pooled = scratch + max_rows * p.row.chunks + ROW_NUMBER * LIST_SIZE;
   p.counters = counters + ROW_NUMBER;
+  p.common_bins = (GLOBAL CommonBins *)(counters + max_rows) + ROW_NUMBER;
   find_best(&p, own_best);
 
   Outcome outcome = decide(&p);

@@ -9,7 +9,6 @@
 #define WORTH_SHARING 3  // the steps that it has to save
 #define FEW (THREADS < 256 ? 64 : 192)  // beyond it histograms are quicker than a sort
 #define FIRST_GROUPS (THREADS < 64 ? THREADS : 64)
-#define BIN_BITS 9
 #define BINS (1u << BIN_BITS)
 
 typedef struct {
@@ -17,7 +16,7 @@ typedef struct {
   u64 list[LIST_SIZE];  // ranks of candidates, in no order
   u64 few[FEW], sorted[FEW];
   Pair fractions;
-  u32 bins_low[BINS], bins_high[BINS];
+  u32 bins_low[BINS], bins_high[BINS], bin_counts[BINS];
   u32 live[LIVE_SIZE];
   u32 live_count, list_count;
 } Block;
@@ -28,6 +27,11 @@ typedef struct {
   u32 arrived, pooled;  // blocks of the crew that have done their part, and their candidates
 } Counters;
 
+// Of a row that has a crew: the counts and masses of its histogram. These too end as 0.
+typedef struct {
+  u32 counts[BINS], low[BINS], high[BINS];
+} CommonBins;
+
 typedef struct {
   Row row;
   LOCAL Block *block;
@@ -35,6 +39,7 @@ typedef struct {
   GLOBAL u64 *masses;  // one for each chunk
   GLOBAL u64 *pooled;  // a list for the crew
   GLOBAL Counters *counters;
+  GLOBAL CommonBins *common_bins;
   u64 best;  // the largest `chunk_rank`
   u32 live_count;
   u32 crew;  // 1 once this block is alone, and 0 once it has left the row to another

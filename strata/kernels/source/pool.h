@@ -1,10 +1,12 @@
-// A pool is the tokens at or above some rank.
+// A pool is the tokens from some rank up to another, which it leaves out.
 //
 // A few candidates are sorted by comparing all pairs. More are listed in block memory and searched
 // by histograms. Any that do not fit are searched the same way, by reading the row again.
 
+#define NO_CEILING (~(u64)0)
+
 typedef struct {
-  u64 floor;
+  u64 floor, ceiling;
   u32 count;
 } Pool;
 
@@ -12,10 +14,14 @@ FN bool is_few(const Pool *pool) { return pool->count <= FEW; }
 FN bool is_listed(const Pool *pool) { return pool->count <= LIST_SIZE; }
 
 // Mostly one token of a chunk reaches the floor, so the loop is over those that do.
-FN void list_candidates(const Picking *p, Values values, u32 chunk, Floor floor) {
+FN void list_candidates(const Picking *p, Values values, u32 chunk, const Pool *pool) {
+  Floor floor = floor_at(pool->floor), ceiling = floor_at(pool->ceiling);
   EACH_OCTET(j) {
     u32 pending = 0;
-    EACH_OF_8(i) pending |= reaches_at(floor, values, chunk, j + i) ? 1u << i : 0;
+    EACH_OF_8(i) {
+      bool is_over = pool->ceiling != NO_CEILING && reaches_at(ceiling, values, chunk, j + i);
+      pending |= reaches_at(floor, values, chunk, j + i) && !is_over ? 1u << i : 0;
+    }
     if (pending == 0) continue;
     u32 place = ADD_LOCAL(&p->block->list_count, POPCOUNT(pending));
     if (place + POPCOUNT(pending) > LIST_SIZE) continue;
@@ -27,12 +33,12 @@ FN void list_candidates(const Picking *p, Values values, u32 chunk, Floor floor)
 }
 
 // The draw's random numbers are worked out while the first loads are under way.
-FN void list_live_chunks(const Picking *p, Floor floor) {
+FN void list_live_chunks(const Picking *p, const Pool *pool) {
   Walk walk = walk_from(p, 0);
   prepare_fractions(p, 0);
   ROLLED while (walk.chunk < p->row.chunks) {
     u32 chunk = walk.chunk;
-    list_candidates(p, read_on(p, &walk), chunk, floor);
+    list_candidates(p, read_on(p, &walk), chunk, pool);
   }
 }
 
@@ -76,19 +82,20 @@ FN void join_lists(Picking *p) {
   BARRIER();  // and so is the list
 }
 
-FN Pool gather(Picking *p, u64 floor) {
+FN Pool gather(Picking *p, u64 floor, u64 ceiling) {
+  Pool pool = {floor, ceiling, 0};
   find_live_chunks(p, floor);
   disband_unless_needed(p);
   if (p->crew == 1 && !(p->row.flags & (FLAG_MASK | FLAGS_EDITED))) {
     Picking plain = *p;  // the compiler makes this copy of the loop short and straight
     plain.row.flags = 0, plain.crew = 1;
-    list_live_chunks(&plain, floor_at(floor));
+    list_live_chunks(&plain, &pool);
   } else if (p->crew) {
-    list_live_chunks(p, floor_at(floor));
+    list_live_chunks(p, &pool);
   }
   BARRIER();  // the list is whole
   if (p->crew > 1) join_lists(p);
-  Pool pool = {floor, p->block->list_count};
+  pool.count = p->block->list_count;
   return pool;
 }
 
@@ -96,7 +103,7 @@ FN u32 pool_steps(const Picking *p, const Pool *pool) {
   return is_listed(pool) ? 1 : live_steps(p);
 }
 
-// This thread's part of the pool. It may include ranks below the floor.
+// This thread's part of the pool. It may include ranks that lie outside it.
 FN Amounts pool_ranks(const Picking *p, const Pool *pool, u32 step) {
   Amounts ranks;
   if (is_listed(pool)) {
@@ -111,11 +118,14 @@ FN Amounts pool_ranks(const Picking *p, const Pool *pool, u32 step) {
   return ranks;
 }
 
-FN u64 mass_from(const Picking *p, const Pool *pool, u64 floor) {
+FN u64 mass_of_pool(const Picking *p, const Pool *pool) {
   u64 mass = 0;
   ROLLED for (u32 step = 0; step < pool_steps(p, pool); step++) {
     Amounts ranks = pool_ranks(p, pool, step);
-    EACH(j) if (ranks.at[j] >= floor) mass += weight_of(p, ranks.at[j]);
+    EACH(j) {
+      u64 rank = ranks.at[j];
+      if (rank >= pool->floor && rank < pool->ceiling) mass += weight_of(p, rank);
+    }
   }
   return block_sum(p->exchange, mass);
 }
@@ -133,6 +143,9 @@ typedef struct {
 
 #define OWN_BINS (BINS / THREADS)
 #define EACH_OWN_BIN(bin) for (u32 bin = THREAD * OWN_BINS; bin < (THREAD + 1) * OWN_BINS; bin++)
+
+// Of the narrowest bins that take in so many ranks and one more.
+FN u32 bin_shift(u64 span) { return larger(64 - LEADING_ZEROS(span), BIN_BITS) - BIN_BITS; }
 
 FN u64 bin_amount(const Picking *p, u32 bin) {
   return (u64)p->block->bins_high[bin] << 32 | p->block->bins_low[bin];
@@ -172,9 +185,9 @@ FN Range fill_bins(const Picking *p, const Pool *pool, Range range, u32 shift, b
 // The token that covers `point` when the pool is laid out best first, each token taking up its
 // weight or else 1. Each round keeps one bin, so it ends after 64 / BIN_BITS at most.
 FN u64 find(const Picking *p, const Pool *pool, u64 point, bool by_mass) {
-  Range range = {pool->floor, p->best};
+  Range range = {pool->floor, smaller64(pool->ceiling - 1, p->best)};
   while (range.low < range.high) {
-    u32 shift = larger(64 - LEADING_ZEROS(range.high - range.low), BIN_BITS) - BIN_BITS;
+    u32 shift = bin_shift(range.high - range.low);
     Range occupied = fill_bins(p, pool, range, shift, by_mass);
     if (occupied.low == occupied.high) return occupied.low;
     Pair bin = locate_bin(p, point);

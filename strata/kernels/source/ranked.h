@@ -29,11 +29,16 @@ FN u64 likely_floor(const Picking *p, u32 k) {
 }
 
 // The first k tokens. If they are few they lie in `sorted`, and there are `count` of them.
-// Otherwise they are those of the pool that reach its floor.
+// Otherwise the pool may have more. If it is not listed, they take a histogram of the row.
 FN Pool keep_top_k(Picking *p, u32 k) {
+  Pool unlisted = {LOWEST_RANK, NO_CEILING, LIST_SIZE + 1};
+  bool may_overflow = k > FEW && p->row.vocab > LIST_SIZE;
+  if (may_overflow && k > smaller(2 * p->row.chunks, LIST_SIZE / 3)) return unlisted;
   u64 floor = k < p->row.vocab ? likely_floor(p, k) : LOWEST_RANK;
+  // A model's likely tokens crowd into its low ids, so the guess can be far too low.
+  if (may_overflow && looks_too_many(p, floor)) return unlisted;
   for (;; empty_lists(p)) {
-    Pool pool = gather(p, floor);
+    Pool pool = gather(p, floor, NO_CEILING);
     if (p->crew == 0) return pool;
     if (pool.count < k && floor > LOWEST_RANK) {  // the guess was too high
       floor = LOWEST_RANK;
@@ -41,9 +46,10 @@ FN Pool keep_top_k(Picking *p, u32 k) {
       sort(p, p->block->list, pool.count);
       pool.count = smaller(pool.count, k);
       return pool;
+    } else if (k > FEW) {
+      return pool;
     } else {
-      if (pool.count > k) floor = pool.floor = find(p, &pool, k - 1, false);
-      if (k > (is_listed(&pool) ? FEW : LIST_SIZE)) return pool;  // or exactly k are gathered
+      floor = find(p, &pool, k - 1, false);  // so that exactly k are gathered
     }
   }
 }
@@ -79,22 +85,43 @@ FN u32 pick_among_few(const Picking *p, u32 count, u32 lanes, Cut *kept) {
   return id_of(first_past(p, lanes, MULTIPLY_HIGH(fraction, kept->mass)));
 }
 
-FN u32 pick_among_many(const Picking *p, Pool pool, Cut *kept) {
-  u64 floor = larger64(pool.floor, min_p_floor(p));
-  // The same two steps cut by top-p and then draw. A loop keeps the code small.
-  ROLLED for (bool is_cutting = p->row.flags & FLAG_TOP_P;; is_cutting = false) {
-    if (!is_cutting) pool.floor = floor;
-    kept->rank = pool.floor;
-    kept->mass = mass_from(p, &pool, pool.floor);
-    u64 point = MULTIPLY_HIGH(p->block->fractions.first, kept->mass);
-    u64 found = find(p, &pool, is_cutting ? top_p_mass(p, kept->mass) - 1 : point, true);
-    if (!is_cutting) return id_of(found);
-    floor = larger64(floor, found);
+#define STEP_TOP_K 0
+#define STEP_TOP_P 1
+#define STEP_MIN_P 2
+#define STEP_DRAW 3
+
+// The three cuts and the draw each look for one token. A loop keeps the code small.
+FN u32 pick_among_many(Picking *p, Pool pool, Cut *kept) {
+  u32 k = smaller(p->row.record->top_k, pool.count), step = STEP_TOP_K;
+  bool has_histogram = !is_listed(&pool);
+  Histogram histogram;
+  if (has_histogram) {
+    take_histogram(p, &histogram);
+    if (p->crew == 0) return 0;
+    k = p->row.record->top_k;
+    kept->rank = histogram.bins.floor, kept->mass = histogram.masses.total;
+    if (k >= histogram.counts.total) step++;
+  }
+  ROLLED for (;; step++) {
+    if (step == STEP_TOP_P && !(p->row.flags & FLAG_TOP_P)) step++;
+    if (step == STEP_MIN_P && min_p_floor(p) <= kept->rank) step++;
+    u32 by = step == STEP_TOP_K ? BY_COUNT : step == STEP_MIN_P ? BY_RANK : BY_MASS;
+    u64 point = step == STEP_TOP_K   ? k - 1
+                : step == STEP_TOP_P ? top_p_mass(p, kept->mass) - 1
+                : step == STEP_MIN_P ? min_p_floor(p)
+                                     : MULTIPLY_HIGH(p->block->fractions.first, kept->mass);
+    Total ahead = {0, 0};
+    if (has_histogram) ahead = open_bin(p, &histogram, &pool, by, point);
+    if (by != BY_RANK)
+      point = find(p, &pool, point - (by == BY_MASS ? ahead.mass : ahead.count), by == BY_MASS);
+    if (step == STEP_DRAW) return id_of(point);
+    kept->rank = pool.floor = point;
+    kept->mass = ahead.mass + mass_of_pool(p, &pool);
   }
 }
 
-// Cuts on by top-p and min-p. The first thread gets the drawn token, and what it was drawn from.
-FN u32 pick_ranked(const Picking *p, Pool pool, Cut *kept) {
+// The first thread gets the drawn token, and what it was drawn from.
+FN u32 pick_ranked(Picking *p, Pool pool, Cut *kept) {
   if (!is_few(&pool)) return pick_among_many(p, pool, kept);
   if (!WITH_FIRST_TEAM) return 0;
   if (pool.count <= TEAM_SIZE) return pick_among_few(p, pool.count, TEAM_SIZE, kept);  // no loops

@@ -26,7 +26,7 @@ class Case:
     """Whether the penalties go by `History` objects, which gain a token before each call."""
     logprobs: int | None = None
     base: str | None = None
-    """The case from which this one differs in one respect."""
+    """The main case that this one is set against."""
 
     def variant(self, suffix: str, words: str, **changes: Any) -> "Case":
         name, title = f"{self.name}/{suffix}", f"{self.title}, {words}"
@@ -49,6 +49,11 @@ VARIANTS = (
     TOP_K.variant("history", "a History of 4,000 tokens", penalties=True, history=True),
     TOP_K.variant("logprobs", "logprobs and their top 20", logprobs=20),
     replace(TOP_K.variant("k1000", "", top_k=1000), title="top-k 1000 + top-p 0.95"),
+    replace(TOP_K.variant("k20000", "", top_k=20_000), title="top-k 20,000 + top-p 0.95"),
+    replace(
+        TOP_K.variant("k20000-flat", "", top_k=20_000, shape="flat"),
+        title="top-k 20,000 + top-p 0.95, flat rows",
+    ),
     TOP_K.variant("bfloat16", "bfloat16", dtype="bfloat16"),
     TOP_K.variant("vocab-32000", "vocabulary 32,000", vocab=32_000),
     TOP_K.variant("vocab-248320", "vocabulary 248,320", vocab=248_320),
