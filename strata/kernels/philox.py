@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 _KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
 _WORD = 0xFFFFFFFF
-_FEW_ROWS = 8  # up to here Python's integers beat the overhead of NumPy's calls
+FEW_ROWS = 8  # up to here Python's integers beat the overhead of NumPy's calls
 
 U64 = NDArray[np.uint64]
 
@@ -28,7 +28,7 @@ def philox(counter: Sequence[Any], key: Sequence[Any]) -> tuple[Any, Any, Any, A
 
 def random_fractions(seeds: U64, positions: U64, draws: U64, attempt: int = 0) -> tuple[U64, U64]:
     """Two fractions of 2^64 for each row."""
-    if 0 < len(seeds) <= _FEW_ROWS:
+    if 0 < len(seeds) <= FEW_ROWS:
         rows = zip(seeds.tolist(), positions.tolist(), draws.tolist(), strict=True)
         first, second = np.array([_fractions(*row, attempt) for row in rows], np.uint64).T
         return first, second

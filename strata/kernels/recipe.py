@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from strata.kernels.philox import FEW_ROWS
 from strata.sampling import FLOAT32_MAX, SortedBias
 
 F32 = NDArray[np.float32]
@@ -121,6 +122,8 @@ def weight(values: F32, top: F32, scale: F32) -> U64:
 
 def multiply_high(a: U64, b: U64) -> U64:
     """The upper half of the 128-bit product: `b` times the fraction `a / 2^64`."""
+    if a.ndim == b.ndim == 1 and len(a) == len(b) <= FEW_ROWS:
+        return np.array([x * y >> 64 for x, y in zip(a.tolist(), b.tolist(), strict=True)], a.dtype)
     a_low, a_high, b_low, b_high = a & 0xFFFFFFFF, a >> 32, b & 0xFFFFFFFF, b >> 32
     middle = a_high * b_low + (a_low * b_low >> 32)
     other_middle = a_low * b_high + (middle & 0xFFFFFFFF)

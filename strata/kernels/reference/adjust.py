@@ -10,23 +10,19 @@ from strata.kernels import recipe
 from strata.kernels.batch import Flag, Records
 from strata.kernels.history import History, tokens_of
 from strata.kernels.recipe import F32, HUGE, settle
-from strata.kernels.reference.rows import flagged, padded_width
+from strata.kernels.reference.rows import flagged
 from strata.sampling import SortedBias
 
 _PLUS_INFINITY, _MINUS_INFINITY = 0x7F800000, 0xFF800000
 
 
 def checked(raw: F32, records: Records, guard: bool) -> tuple[F32, NDArray[np.bool_]]:
-    """A padded copy that holds no NaN and no +inf, and which rows are flagged."""
+    """Values that hold no NaN and no +inf, which may be `raw`, and which rows are flagged."""
     # As integers, +inf and positive NaN are the largest signed values, the negative ones unsigned.
     lowest_bad = flagged(records, Flag.ALLOW_MINUS_INFINITY) + np.uint32(_MINUS_INFINITY)
     nonfinite = raw.view(np.int32).max(axis=1) >= _PLUS_INFINITY
     nonfinite |= raw.view(np.uint32).max(axis=1) >= lowest_bad
-    rows, vocab = raw.shape
-    values = np.empty((rows, padded_width(vocab)), np.float32)
-    values[:, :vocab] = np.where(raw < HUGE, raw, HUGE) if nonfinite.any() else raw
-    values[:, vocab:] = -np.inf
-    return values, nonfinite & guard
+    return np.where(raw < HUGE, raw, HUGE) if nonfinite.any() else raw, nonfinite & guard
 
 
 def apply_mask(values: F32, mask: NDArray[Any]) -> None:

@@ -65,4 +65,4 @@ def chunk_masses(rows: Rows, floor: U64 | None) -> U64:
 
 def _shares(rows: Rows, row: NDArray[np.int64], chunk: NDArray[np.int64]) -> recipe.U32:
     tops, scale = recipe.value_of(rows.tops[row, chunk]), rows.records["scale"][row]
-    return recipe.share(rows.chunks[row, chunk], tops[:, None], scale[:, None])
+    return recipe.share(rows.chunks(row, chunk), tops[:, None], scale[:, None])

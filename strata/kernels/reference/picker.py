@@ -14,8 +14,11 @@ from strata.kernels.reference import adjust, chunked, logprobs, probability, ran
 from strata.kernels.reference.rows import Rows, flagged
 from strata.kernels.window import Status
 
-_BLOCK_LOGITS = 1 << 19  # temporaries of this size stay in the processor's cache
+_BLOCK_LOGITS = 1 << 20  # so many stay in the processor's cache
 _PLAIN_GREEDY = Flag.ACTIVE | Flag.GREEDY
+# NumPy takes microseconds to look into an enum's member.
+_TOKEN, _STATUS, _ACCEPTED = map(int, (Result.TOKEN, Result.STATUS, Result.ACCEPTED))
+_OK, _EMPTY, _NONFINITE = map(int, (Status.OK, Status.EMPTY, Status.NONFINITE))
 _EDITED = Flag.BIASED | Flag.BANNED | Flag.PENALISED
 _WHOLE_RECORD = np.dtype([*RECORD.descr, ("position", "<u8"), ("draft", "<i8")])
 
@@ -60,34 +63,40 @@ class NumpyPicker(Picker):
             if (tokens := _plain_argmax(records[block], raw)) is None:
                 self._pick_block(block, raw)
             else:
-                self._results[Result.TOKEN, block] = tokens
-                self._results[Result.STATUS, block] = Status.OK.value
-        self._results[Result.ACCEPTED, :count] = _accepted(records, self._results[:, :count])
+                self._results[_TOKEN, block] = tokens
+                self._results[_STATUS, block] = _OK
+        self._results[_ACCEPTED, :count] = _accepted(records, self._results[:, :count])
 
     @np.errstate(over="ignore", under="ignore", invalid="ignore")
     def _pick_block(self, block: slice, raw: recipe.F32) -> None:
         records = self._records[block]
-        self._results[Result.TOKEN, block] = NO_TOKEN
+        self._results[_TOKEN, block] = NO_TOKEN
         values, nonfinite = adjust.checked(raw, records, self.guard)
-        scored = {row: values[row].copy() for row in flagged(records, Flag.LOGPROBS).nonzero()[0]}
-        for row in flagged(records, Flag.MASK).nonzero()[0]:
-            adjust.apply_mask(values[row, : self.vocab], self._masks[block.start + row])
-        for row in flagged(records, _EDITED).nonzero()[0]:
-            adjust.apply_edits(values[row], records[row], self._edits[block.start + row])
-
-        rows = Rows.of(values, records, np.arange(block.start, block.stop))
-        status = np.where(rows.best < recipe.LOWEST_RANK, Status.EMPTY, Status.OK)
-        status[nonfinite] = Status.NONFINITE
-        self._results[Result.STATUS, block] = status
-        for alike in _groups(rows.only(status == Status.OK)):
-            self._results[Result.TOKEN, alike.numbers] = self._pick(alike)
-        for row, unadjusted in scored.items():
-            if (token := self._results[Result.TOKEN, block.start + row]) != NO_TOKEN:
-                scores = logprobs.scores(unadjusted, int(token))
+        numbers = np.arange(block.start, block.stop)
+        rows = Rows.of(self._adjusted(values, block), records, numbers)
+        status = np.where(rows.best < recipe.LOWEST_RANK, _EMPTY, _OK)
+        status[nonfinite] = _NONFINITE
+        self._results[_STATUS, block] = status
+        for alike in _groups(rows.only(status == _OK)):
+            self._results[_TOKEN, alike.numbers] = self._pick(alike)
+        for row in flagged(records, Flag.LOGPROBS).nonzero()[0]:
+            if (token := self._results[_TOKEN, block.start + row]) != NO_TOKEN:
+                scores = logprobs.scores(values[row], int(token))
                 SCORES.pack_into(self._scores, (block.start + row) * SCORES.size, *scores)
 
+    def _adjusted(self, values: recipe.F32, block: slice) -> recipe.F32:
+        if not (self._masks or self._edits):
+            return values
+        values = values.copy()
+        for number, row in zip(_numbers(block), values, strict=True):
+            if number in self._masks:
+                adjust.apply_mask(row, self._masks[number])
+            if number in self._edits:
+                adjust.apply_edits(row, self._records[number], self._edits[number])
+        return values
+
     def _pick(self, rows: Rows) -> NDArray[np.int64]:
-        flags = rows.records["flags"][0]
+        flags = rows.records["flags"].item(0)
         if flags & Flag.GREEDY:
             return ranked.best_tokens(rows)
         if not flags & Flag.RANKED:
@@ -100,7 +109,7 @@ class NumpyPicker(Picker):
         if flags & Flag.JUDGE:
             q = np.stack([self._probabilities[number] for number in rows.numbers])
             tokens, valid = probability.judge(rows.records, kept.by_id(self.vocab), q, tokens)
-            self._results[Result.STATUS, rows.numbers[~valid]] = BAD_PROBABILITIES
+            self._results[_STATUS, rows.numbers[~valid]] = BAD_PROBABILITIES
         return tokens
 
 
@@ -143,7 +152,7 @@ def _accepted(records: Records, results: Results) -> list[int]:
         size, count = sizes[first], 0
         while count + 1 < size and tokens[first + count] == drafts[first + count]:
             count += 1
-        counts += [-1 if Status.NONFINITE in statuses[first : first + size] else count] * size
+        counts += [-1 if _NONFINITE in statuses[first : first + size] else count] * size
     return counts
 
 

@@ -45,10 +45,18 @@ def draw(rows: Rows, kept: KeptSet) -> NDArray[np.int64]:
 
 def first_ranks(rows: Rows, k: int) -> U64:
     """The k highest ranks, in order. They all lie in the k chunks with the highest tops."""
-    chunks = recipe.id_of(_highest(rows.tops, k)) // recipe.CHUNK
-    ranks = rows.ranks(np.arange(len(chunks))[:, None], chunks).reshape(len(chunks), -1)
+    tops = _highest(rows.tops, k)
+    count, chunks = tops.shape
+    firsts = recipe.id_of(tops)
+    values = rows.chunks(np.arange(count).repeat(chunks), firsts.ravel() // recipe.CHUNK)
+    width, values = values.shape[1], values.reshape(count, -1)
+    # Ranking is slow, and no token under the k-th top needs it. The margin takes in denormals.
+    floor = recipe.value_of(tops[:, :1]) - recipe.TINY if k < rows.tops.shape[1] else -np.inf
+    (places,) = (values >= floor).any(axis=0).nonzero()
+    ranks = recipe.rank(values[:, places], firsts[:, places // width] + places % width)
     return np.sort(_highest(ranks, k), axis=1)[:, ::-1]
 
 
 def _highest(ranks: U64, count: int) -> U64:
+    """If any are left out, the lowest of the rest comes first."""
     return ranks if count >= ranks.shape[1] else np.partition(ranks, -count, axis=1)[:, -count:]

@@ -15,8 +15,8 @@ from strata.kernels.window import Draw
 
 @dataclass(frozen=True, slots=True)
 class Rows:
-    chunks: F32
-    """`[rows, chunks, width]`, padded with -inf."""
+    values: F32
+    """`[rows, vocab]`. They may be the caller's own, since a copy costs as much as the rest."""
     tops: U64
     """`[rows, chunks]`: each chunk's largest value, ranked as if it were the chunk's first."""
     best: U64
@@ -27,20 +27,31 @@ class Rows:
 
     @classmethod
     def of(cls, values: F32, records: Records, numbers: NDArray[np.int64]) -> Self:
-        chunks = in_chunks(values)
-        tops = recipe.rank(chunks.max(axis=2), np.arange(0, values.shape[1], recipe.CHUNK))
-        return cls(chunks, tops, tops.max(axis=1), records, numbers)
+        firsts = np.arange(0, values.shape[1], recipe.CHUNK)
+        tops = recipe.rank(np.maximum.reduceat(values, firsts, axis=1), firsts)
+        return cls(values, tops, tops.max(axis=1), records, numbers)
 
     def only(self, chosen: NDArray[np.bool_]) -> Self:
         if chosen.all():
             return self
-        parts = (self.chunks, self.tops, self.best, self.records, self.numbers)
+        parts = (self.values, self.tops, self.best, self.records, self.numbers)
         return type(self)(*(part[chosen] for part in parts))  # type: ignore[arg-type]
 
+    def chunks(self, row: NDArray[np.int64], chunk: NDArray[np.int64]) -> F32:
+        """The values in these chunks, each of its own row, padded with -inf."""
+        whole, rest = divmod(self.values.shape[1], recipe.CHUNK)
+        if not whole:
+            return self.values[row]
+        in_whole = in_chunks(self.values[:, : whole * recipe.CHUNK])
+        values: F32 = in_whole[row, np.minimum(chunk, whole - 1)]
+        if rest and (is_last := chunk == whole).any():
+            values[is_last, :rest] = self.values[row[is_last], -rest:]
+            values[is_last, rest:] = -np.inf
+        return values
+
     def ranks(self, row: NDArray[np.int64], chunk: NDArray[np.int64]) -> U64:
-        """Of the tokens in these chunks: one more axis than `chunk` has."""
-        ids = chunk[..., None] * recipe.CHUNK + np.arange(self.chunks.shape[2])
-        return recipe.rank(self.chunks[row, chunk], ids)
+        values = self.chunks(row, chunk)
+        return recipe.rank(values, chunk[:, None] * recipe.CHUNK + np.arange(values.shape[1]))
 
     def min_p_floor(self) -> U64:
         """The lowest rank that min-p keeps."""
