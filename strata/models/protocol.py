@@ -123,7 +123,7 @@ class Model(Protocol):
         """All but the weights that decides the values and the layout of pages and snapshots."""
 
     def begin(self, feeds: Sequence[Feed]) -> Pass:
-        """Queue every stage but the last, for feeds of distinct slots.
+        """Queue at least every stage but the last, for feeds of distinct slots.
 
         A second pass assumes that the first will be kept whole. Where a feed was not, keep none of
         that slot's next one, or discard the second pass before committing the first. After an

@@ -76,7 +76,7 @@ def test_windows_take_one_call_and_no_copy(lengths):
         feeds = [
             Feed(slot, tokens(count), count, certain=True) for slot, count in enumerate(lengths)
         ]
-        with spy("run") as runs, spy("save") as saves:
+        with spy("queue") as runs, spy("save") as saves:
             run(model, *feeds, kept=[1] * len(feeds))
         assert (runs.call_count, saves.call_count) == (1, 0)
 

@@ -119,6 +119,12 @@ class RunnerContract:
             run(model, *feeds, kept=[0])
         self.same(run(model, Feed(0, ids[19:], 3)), reference(ids)[19:])
 
+    def test_nor_does_one_that_was_never_finished(self, model, reference):
+        ids = tokens(22)
+        run(model, Feed(0, ids[:19], 0))
+        begin(model, [Feed(0, tokens(4, seed=1), 4)]).discard()
+        self.same(run(model, Feed(0, ids[19:], 3)), reference(ids)[19:])
+
     def test_a_mixed_batch(self, model, reference):
         a, b, c = (tokens(50, seed) for seed in range(3))
         for_a, for_b, for_c = map(reference, (a, b, c))

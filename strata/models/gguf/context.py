@@ -40,7 +40,7 @@ class Context:
         self.micro_batch: int = api.llama_n_ubatch(self._handle)
         self.width: int = api.llama_model_n_embd_out(weights.handle)
         self.is_head: bool = parameters.ctx_type == api.LLAMA_CONTEXT_TYPE_MTP
-        self._tokens = 0  # of the last pass
+        self._rows = self._tokens = 0  # of the last pass
         if with_hidden:
             api.llama_set_embeddings_nextn(self._handle, True, self.is_head)
         # What `forget` cannot take back, copied without leaving the device.
@@ -49,17 +49,20 @@ class Context:
         )
 
     def run(self, feeds: Iterable[tuple[Feed, int]], hidden: Rows | None = None) -> Rows:
-        """Read each feed, starting at its position. Returns the logits that it wants.
+        self.queue(feeds, hidden)
+        return self.logits()
 
-        They lie in llama.cpp's own buffer, and hold until the next run. A head takes a row of
-        `hidden` with each token.
+    def queue(self, feeds: Iterable[tuple[Feed, int]], hidden: Rows | None = None) -> None:
+        """Read each feed, starting at its position. On a GPU this does not wait.
+
+        A head takes a row of `hidden` with each token.
         """
         api = self._api
         api.llama_batch_ext_clear(self._batch)
-        rows = self._tokens = 0
+        self._rows = self._tokens = 0
         for feed, start in feeds:
             self._add(feed, start)
-            rows += feed.rows
+            self._rows += feed.rows
             self._tokens += len(feed.tokens)
         for index, row in enumerate(() if hidden is None else hidden):
             state = api.llama_embd(row.ctypes.data_as(_FLOATS), 1, self.width)
@@ -69,9 +72,13 @@ class Context:
             raise OutOfMemoryError("llama.cpp ran out of memory: lower --context or --gpu-layers")
         if status:
             raise ModelError(f"llama.cpp failed with status {status}: {logged_errors()}")
-        if not rows:
-            return np.empty((0, self.vocab), np.float32)
-        logits: Rows = np.ctypeslib.as_array(api.llama_get_logits(self._handle), (rows, self.vocab))
+
+    def logits(self) -> Rows:
+        """Wait for the last pass's. They lie in llama.cpp's own buffer, until the next pass."""
+        shape = self._rows, self.vocab
+        if not self._rows:
+            return np.empty(shape, np.float32)
+        logits: Rows = np.ctypeslib.as_array(self._api.llama_get_logits(self._handle), shape)
         _restore_nan(logits)
         return logits
 

@@ -44,6 +44,8 @@ class _Read:
     """How it was laid out so that recurrent state can be rolled back, if it could be."""
     copies: dict[int, State]
     """Of the recurrent state before it."""
+    queued: Sequence[Feed] = ()
+    """The call whose results have not been waited for."""
     logits: dict[int, Rows] = field(default_factory=dict)
     hidden: dict[int, Rows] = field(default_factory=dict)
     all_logits: Rows | None = None
@@ -106,9 +108,11 @@ class GgufRunner(Unpaged):
         self.rewinds = not (self._shape.recurrent or sliding_window)
 
     def begin(self, feeds: Sequence[Feed]) -> "GgufPass":
+        """Queues the whole pass, so that the sampler is loaded while a GPU runs it."""
         for feed in feeds:
             check_feed(feed, self._lengths[feed.slot], self)
-        return GgufPass(self, feeds)
+        self._heed_findings()
+        return GgufPass(self, self._read(feeds, apart=self._must_read_apart))
 
     def seek(self, slot: int, length: int) -> None:
         check_seek(length, self._lengths[slot], self)
@@ -170,13 +174,17 @@ class GgufRunner(Unpaged):
         self._memory.close()
         self._memory.weights.close()
 
-    def _advance(self, feeds: Sequence[Feed]) -> _Read:
-        self._heed_findings()
-        shares = self._room.is_shared
-        read = self._read(feeds, apart=shares and bool(self._tainted))
-        if shares and len(self._resident) > 1 and read.poisoned and self._can_take_back(read):
+    @property
+    def _must_read_apart(self) -> bool:
+        return self._room.is_shared and bool(self._tainted)
+
+    def _await(self, read: _Read) -> _Read:
+        self._gather(read)
+        has_neighbours = self._room.is_shared and len(self._resident) > 1
+        if has_neighbours and read.poisoned and self._can_take_back(read):
             self._take_back(read)
-            read = self._read(feeds, apart=True)
+            read = self._read(read.feeds, apart=True)
+            self._gather(read)
         for slot in self._spoilt & read.logits.keys():
             read.logits[slot][:] = np.nan
         self._tainted |= read.poisoned
@@ -222,27 +230,32 @@ class GgufRunner(Unpaged):
         return may_go_back and self._lengths[feed.slot] > 0
 
     def _run(self, read: _Read, *, apart: bool) -> None:
-        rows = {feed.slot: feed.rows for feed in read.feeds}
-        together = [list(read.feeds)]
-        calls = [[feed] for feed in read.feeds] if apart else read.calls or together
-        # Else llama.cpp reads the weights once for each run of slots that are in order.
-        calls = [sorted(call, key=lambda feed: feed.slot) for call in calls]
-        for call in calls:
+        for call in [[feed] for feed in read.feeds] if apart else read.calls or [[*read.feeds]]:
+            self._gather(read)
             if apart or self._must_zero:
                 self._set_all_aside()
             for feed in call:
                 self._bring_back(feed.slot)
                 self._resident.add(feed.slot)
-            logits = self._memory.run((feed, self._lengths[feed.slot]) for feed in call)
-            if calls == together:
-                read.all_logits = logits
-            else:
-                logits = logits.copy()
-            hidden = self._memory.hidden() if self.mtp else logits[:0]
-            for feed in call:
-                read.logits[feed.slot], logits = logits[: rows[feed.slot]], logits[feed.rows :]
-                count = len(feed.tokens)
-                read.hidden[feed.slot], hidden = hidden[:count], hidden[count:]
+            # Else llama.cpp reads the weights once for each run of slots that are in order.
+            read.queued = sorted(call, key=lambda feed: feed.slot)
+            self._memory.queue((feed, self._lengths[feed.slot]) for feed in read.queued)
+
+    def _gather(self, read: _Read) -> None:
+        call, read.queued = read.queued, ()
+        if not call:
+            return
+        logits = self._memory.logits()
+        if call == list(read.feeds):
+            read.all_logits = logits
+        else:
+            logits = logits.copy()
+        hidden = self._memory.hidden() if self.mtp else logits[:0]
+        rows = {feed.slot: feed.rows for feed in read.feeds}
+        for feed in call:
+            read.logits[feed.slot], logits = logits[: rows[feed.slot]], logits[feed.rows :]
+            count = len(feed.tokens)
+            read.hidden[feed.slot], hidden = hidden[:count], hidden[count:]
 
     def _can_take_back(self, read: _Read) -> bool:
         slots = (feed.slot for feed in read.feeds if feed.slot not in read.copies)
@@ -278,7 +291,7 @@ class GgufRunner(Unpaged):
             if self.mtp and count:
                 self.mtp.extend(slot, feed.tokens[:count], read.hidden[slot][:count])
         if again:
-            self._run(_Read(again, None, {}), apart=self._room.is_shared and bool(self._tainted))
+            self._run(_Read(again, None, {}), apart=self._must_read_apart)
         for slot, end in ends.items():
             self._lengths[slot] = end
 
@@ -319,13 +332,15 @@ def _parts(snapshot: Blob) -> tuple[State, State, int]:
 
 
 class GgufPass:
-    def __init__(self, runner: GgufRunner, feeds: Sequence[Feed]) -> None:
+    def __init__(self, runner: GgufRunner, queued: _Read) -> None:
         self._runner = runner
-        self._feeds = feeds
+        self._feeds = queued.feeds
+        self._queued: _Read | None = queued
         self._read: _Read | None = None
 
     def finish(self, launch: Launch, *, capturable: bool = False) -> Array | None:
-        self._read = self._runner._advance(self._feeds)
+        self._wait()
+        assert self._read
         if not (rows := [self._read.logits[feed.slot] for feed in self._feeds if feed.rows]):
             return None
         if (logits := self._read.all_logits) is None:
@@ -339,4 +354,10 @@ class GgufPass:
             self._runner._settle(read, kept)
 
     def discard(self) -> None:
+        self._wait()  # even a pass that nobody finished may have left NaN
         self.commit([0] * len(self._feeds))
+
+    def _wait(self) -> None:
+        queued, self._queued = self._queued, None
+        if queued is not None:
+            self._read = self._runner._await(queued)
