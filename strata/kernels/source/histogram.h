@@ -7,15 +7,6 @@
 #define TWO_BINADES (2u << MANTISSA_WIDTH)
 #define LAST_BIN (BINS - 1)
 
-// The bins run down from the best token, and the last takes all that is left above `floor`.
-// They are `width` apart in value. If the values are so close that many may be tied, that is 0,
-// and they are 2^shift apart in rank.
-typedef struct {
-  u64 floor;
-  float width;
-  u32 shift;
-} Bins;
-
 // Exact for a power of two, and otherwise up to an eighth too large.
 FN float reciprocal(float value) { return FLOAT_OF(2 * ONE_BITS - BITS_OF(value)); }
 
@@ -75,87 +66,74 @@ FN u64 bin_floor(const Picking *p, Bins bins, u32 bin) {
   return larger64(rank_of(key_of(edge), LAST_ID), bins.floor);
 }
 
-// Of some tokens.
-typedef struct {
-  u64 mass;
-  u32 count;
-} Total;
-
-FN void add_total(LOCAL Block *block, u32 bin, Total total) {
-  ADD_LOCAL(&block->bin_counts[bin], total.count);
-  add_to_bin(block, bin, total.mass);
+FN void add_run(LOCAL Block *block, u32 bin, u32 count, u64 mass) {
+  ADD_LOCAL(&block->amounts.low[bin], count);
+  add_to_bin(&block->masses, bin, mass);
 }
 
 // A thread adds a run of tokens in one bin at once, so that ties do not queue up for it.
 FN void bin_live_chunks(const Picking *p, Bins bins) {
-  Total run = {0, 0};
-  u32 run_bin = 0;
-  Walk walk = walk_from(p, 0);
-  ROLLED while (walk.chunk < p->row.chunks) {
-    u32 chunk = walk.chunk;
-    Values values = read_on(p, &walk);
+  ROLLED for (u32 step = 0; step < live_steps(p); step++) {
+    u32 chunk = live_chunk(p, step), run_bin = 0, count = 0;
+    u64 mass = 0;
+    Values values = read_chunk(&p->row, chunk);
     EACH(j) {
       u64 rank = rank_at(values, chunk, j);
       if (rank < bins.floor) continue;
       u32 bin = bin_of(p, bins, rank);
-      if (bin != run_bin && run.count) add_total(p->block, run_bin, run), run.mass = run.count = 0;
-      run_bin = bin, run.mass += weight_of(p, rank), run.count++;
+      if (bin != run_bin && count) add_run(p->block, run_bin, count, mass), mass = count = 0;
+      run_bin = bin, mass += weight_of(p, rank), count++;
     }
+    if (count) add_run(p->block, run_bin, count, mass);
   }
-  if (run.count) add_total(p->block, run_bin, run);
 }
 
-// Each thread keeps its own bins, since `find` needs the block's.
-typedef struct {
-  Bins bins;
-  Total own[OWN_BINS];
-  Stretch masses, counts;
-} Histogram;
-
 // A crew's blocks add their bins to common ones, and the block that goes on takes those over.
-FN void join_bins(Picking *p, Total *own) {
+FN void join_bins(Picking *p) {
+  LOCAL Block *block = p->block;
   GLOBAL CommonBins *common = p->common_bins;
   EACH_OWN_BIN(bin) {
-    Total total = own[bin % OWN_BINS];
-    if (total.count == 0) continue;
-    u32 low = (u32)total.mass;
-    ADD_GLOBAL(&common->counts[bin], total.count);
-    u32 carry = ADD_GLOBAL(&common->low[bin], low) + low < low;
-    ADD_GLOBAL(&common->high[bin], (u32)(total.mass >> 32) + carry);
+    u32 count = block->amounts.low[bin], low = block->masses.low[bin];
+    if (count == 0) continue;
+    ADD_GLOBAL(&common->counts[bin], count);
+    u32 carry = ADD_GLOBAL(&common->masses.low[bin], low) + low < low;
+    ADD_GLOBAL(&common->masses.high[bin], block->masses.high[bin] + carry);
   }
   regroup(p);
   if (p->crew == 0) return;
   EACH_OWN_BIN(bin) {
-    Total total = {(u64)common->high[bin] << 32 | common->low[bin], common->counts[bin]};
-    own[bin % OWN_BINS] = total;
-    common->counts[bin] = common->low[bin] = common->high[bin] = 0;
+    block->amounts.low[bin] = common->counts[bin];
+    block->masses.low[bin] = common->masses.low[bin];
+    block->masses.high[bin] = common->masses.high[bin];
+    common->counts[bin] = common->masses.low[bin] = common->masses.high[bin] = 0;
   }
 }
 
-FN void take_histogram(Picking *p, Histogram *histogram) {
+FN void accumulate(const Picking *p, LOCAL Sums *sums) {
+  u64 own = 0;
+  EACH_OWN_BIN(bin) own += in_bin(sums, bin);
+  u64 running = block_scan(p->exchange, own).before;
+  EACH_OWN_BIN(bin) set_bin(sums, bin, running += in_bin(sums, bin));
+}
+
+// Leaves the block's `bins`, and running sums of their `masses` and, in `amounts`, their counts.
+FN void take_histogram(Picking *p) {
   LOCAL Block *block = p->block;
-  histogram->bins = choose_bins(p);
-  EACH_OWN_BIN(bin) block->bin_counts[bin] = block->bins_low[bin] = block->bins_high[bin] = 0;
+  Bins bins = choose_bins(p);
+  if (THREAD == 0) block->bins = bins;
+  EACH_OWN_BIN(bin) set_bin(&block->masses, bin, 0), set_bin(&block->amounts, bin, 0);
   empty_lists(p);
-  find_live_chunks(p, histogram->bins.floor);
+  find_live_chunks(p, bins.floor);
   disband_unless_needed(p);
   if (p->crew == 0) return;
   prepare_fractions(p, 0);
-  bin_live_chunks(p, histogram->bins);
+  bin_live_chunks(p, bins);
   BARRIER();  // the bins are full
-  EACH_OWN_BIN(bin) {
-    Total total = {bin_amount(p, bin), block->bin_counts[bin]};
-    histogram->own[bin % OWN_BINS] = total;
-  }
-  if (p->crew > 1) join_bins(p, histogram->own);
+  if (p->crew > 1) join_bins(p);
   if (p->crew == 0) return;
-  Total own = {0, 0};
-  EACH_OWN_BIN(bin) {
-    own.mass += histogram->own[bin % OWN_BINS].mass;
-    own.count += histogram->own[bin % OWN_BINS].count;
-  }
-  histogram->masses = block_scan(p->exchange, own.mass);
-  histogram->counts = block_scan(p->exchange, own.count);
+  accumulate(p, &block->masses);
+  accumulate(p, &block->amounts);
+  BARRIER();  // the sums are written
 }
 
 // How a cut is given: by a point on the tokens' counts or masses, best first, or by a rank.
@@ -163,26 +141,22 @@ FN void take_histogram(Picking *p, Histogram *histogram) {
 #define BY_MASS 1
 #define BY_RANK 2
 
-// Makes `pool` the bin in which a cut falls. Returns what ranks ahead of it.
-FN Total open_bin(Picking *p, const Histogram *histogram, Pool *pool, u32 by, u64 point) {
-  if (by == BY_RANK) point = bin_of(p, histogram->bins, point);
-  Total before = {histogram->masses.before, (u32)histogram->counts.before};
-  u32 found = BINS;
-  EACH_OWN_BIN(bin) {
-    Total own = histogram->own[bin % OWN_BINS];
-    bool is_it = by == BY_COUNT  ? covers(before.count, own.count, point)
-                 : by == BY_MASS ? covers(before.mass, own.mass, point)
-                                 : bin == point;
-    if (is_it) found = smaller(found, bin);
-    if (found == BINS) before.mass += own.mass, before.count += own.count;
-  }
-  Pair shared = broadcast(p->exchange, found < BINS, before.mass, (u64)found << 32 | before.count);
-  u32 bin = (u32)(shared.second >> 32);
-  u64 ceiling = bin ? bin_floor(p, histogram->bins, bin - 1) : p->best + 1;
-  if (ceiling != pool->ceiling) {
-    empty_lists(p);
-    *pool = gather(p, bin_floor(p, histogram->bins, bin), ceiling);
-  }
-  Total ahead = {shared.first, (u32)shared.second};
-  return ahead;
+FN u64 before_bin(LOCAL const Sums *running, u32 bin) { return bin ? in_bin(running, bin - 1) : 0; }
+
+// The bin in which a cut falls. A count or a mass then runs from that bin's start.
+FN u32 bin_of_cut(const Picking *p, u32 by, u64 *point) {
+  if (by == BY_RANK) return bin_of(p, p->block->bins, *point);
+  LOCAL const Sums *running = by == BY_MASS ? &p->block->masses : &p->block->amounts;
+  u32 bin = 0;
+  ROLLED for (u32 step = BINS / 2; step; step /= 2)
+    if (in_bin(running, bin + step - 1) <= *point) bin += step;
+  *point -= before_bin(running, bin);
+  return bin;
+}
+
+FN void open_bin(Picking *p, u32 bin, Pool *pool) {
+  u64 ceiling = bin ? bin_floor(p, p->block->bins, bin - 1) : p->best + 1;
+  if (ceiling == pool->ceiling) return;
+  empty_lists(p);
+  *pool = gather(p, bin_floor(p, p->block->bins, bin), ceiling);
 }

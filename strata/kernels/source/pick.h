@@ -22,11 +22,10 @@ FN Outcome decide(Picking *p) {
   } else {
     Pool pool = keep_top_k(p, p->row.record->top_k);
     if (p->crew == 0) return outcome;
-    Cut kept = {0, 0};
-    outcome.token = pick_ranked(p, pool, &kept);
+    outcome.token = pick_ranked(p, pool);
     if (p->crew == 0 || !(p->row.flags & (FLAG_EXPORT | FLAG_JUDGE))) return outcome;
-    Pair shared = broadcast(p->exchange, THREAD == 0, kept.rank, kept.mass);
-    kept.rank = shared.first, kept.mass = shared.second;
+    BARRIER();  // the first thread has written what was kept
+    Cut kept = p->block->kept;
     if (p->row.flags & FLAG_EXPORT) export_probabilities(p, kept);
     if (p->row.flags & FLAG_JUDGE) {
       u64 drafted = drafted_total(p);

@@ -11,12 +11,34 @@
 #define FIRST_GROUPS (THREADS < 64 ? THREADS : 64)
 #define BINS (1u << BIN_BITS)
 
+// A token, and the mass of it and all that rank ahead of it.
+typedef struct {
+  u64 rank, mass;
+} Cut;
+
+// A histogram's bins run down from the best token, and the last takes all that is left above
+// `floor`. They are `width` apart in value. If the values are so close that many may be tied, that
+// is 0, and they are 2^shift apart in rank.
+typedef struct {
+  u64 floor;
+  float width;
+  u32 shift;
+} Bins;
+
+// One for each bin, in halves, since not every device has 64-bit atomics.
+typedef struct {
+  u32 low[BINS], high[BINS];
+} Sums;
+
 typedef struct {
   Exchange exchange;
   u64 list[LIST_SIZE];  // ranks of candidates, in no order
   u64 few[FEW], sorted[FEW];
   Pair fractions;
-  u32 bins_low[BINS], bins_high[BINS], bin_counts[BINS];
+  Cut kept;  // what a token was drawn from, for the probability rule
+  Bins bins;
+  Sums masses;   // of the histogram
+  Sums amounts;  // its counts, until the first search
   u32 live[LIVE_SIZE];
   u32 live_count, list_count;
 } Block;
@@ -29,7 +51,8 @@ typedef struct {
 
 // Of a row that has a crew: the counts and masses of its histogram. These too end as 0.
 typedef struct {
-  u32 counts[BINS], low[BINS], high[BINS];
+  u32 counts[BINS];
+  Sums masses;
 } CommonBins;
 
 typedef struct {

@@ -130,11 +130,18 @@ FN u64 mass_of_pool(const Picking *p, const Pool *pool) {
   return block_sum(p->exchange, mass);
 }
 
-// Not every device has 64-bit atomics.
-FN void add_to_bin(LOCAL Block *block, u32 bin, u64 amount) {
+FN void add_to_bin(LOCAL Sums *sums, u32 bin, u64 amount) {
   u32 low = (u32)amount;
-  u32 carry = ADD_LOCAL(&block->bins_low[bin], low) + low < low;
-  if ((u32)(amount >> 32) + carry) ADD_LOCAL(&block->bins_high[bin], (u32)(amount >> 32) + carry);
+  u32 carry = ADD_LOCAL(&sums->low[bin], low) + low < low;
+  if ((u32)(amount >> 32) + carry) ADD_LOCAL(&sums->high[bin], (u32)(amount >> 32) + carry);
+}
+
+FN void set_bin(LOCAL Sums *sums, u32 bin, u64 amount) {
+  sums->low[bin] = (u32)amount, sums->high[bin] = (u32)(amount >> 32);
+}
+
+FN u64 in_bin(LOCAL const Sums *sums, u32 bin) {
+  return (u64)sums->high[bin] << 32 | sums->low[bin];
 }
 
 typedef struct {
@@ -147,24 +154,22 @@ typedef struct {
 // Of the narrowest bins that take in so many ranks and one more.
 FN u32 bin_shift(u64 span) { return larger(64 - LEADING_ZEROS(span), BIN_BITS) - BIN_BITS; }
 
-FN u64 bin_amount(const Picking *p, u32 bin) {
-  return (u64)p->block->bins_high[bin] << 32 | p->block->bins_low[bin];
-}
-
 // The bin that covers `point`, and the amount in the bins before it.
 FN Pair locate_bin(const Picking *p, u64 point) {
+  LOCAL const Sums *sums = &p->block->amounts;
   u64 own = 0;
-  EACH_OWN_BIN(bin) own += bin_amount(p, bin);
+  EACH_OWN_BIN(bin) own += in_bin(sums, bin);
   u64 before = block_scan(p->exchange, own).before;
   bool is_mine = covers(before, own, point);
   u32 bin = THREAD * OWN_BINS;
-  while (is_mine && !covers(before, bin_amount(p, bin), point)) before += bin_amount(p, bin++);
+  while (is_mine && !covers(before, in_bin(sums, bin), point)) before += in_bin(sums, bin++);
   return broadcast(p->exchange, is_mine, bin, before);
 }
 
 // Fills the bins from `range.high` down. Returns the range that tokens occupy.
 FN Range fill_bins(const Picking *p, const Pool *pool, Range range, u32 shift, bool by_mass) {
-  EACH_OWN_BIN(bin) p->block->bins_low[bin] = p->block->bins_high[bin] = 0;
+  LOCAL Sums *sums = &p->block->amounts;
+  EACH_OWN_BIN(bin) set_bin(sums, bin, 0);
   BARRIER();  // the bins are empty
   u64 lowest = range.high, highest = range.low;
   ROLLED for (u32 step = 0; step < pool_steps(p, pool); step++) {
@@ -172,7 +177,7 @@ FN Range fill_bins(const Picking *p, const Pool *pool, Range range, u32 shift, b
     EACH(j) {
       u64 rank = ranks.at[j];
       if (rank < range.low || rank > range.high) continue;
-      add_to_bin(p->block, (u32)((range.high - rank) >> shift), by_mass ? weight_of(p, rank) : 1);
+      add_to_bin(sums, (u32)((range.high - rank) >> shift), by_mass ? weight_of(p, rank) : 1);
       lowest = smaller64(lowest, rank), highest = larger64(highest, rank);
     }
   }

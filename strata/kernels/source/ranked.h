@@ -2,11 +2,6 @@
 
 #define COMPARED_GROUPS (FEW < 128 ? FEW : 128)
 
-// A token, and the mass of it and all that rank ahead of it.
-typedef struct {
-  u64 rank, mass;
-} Cut;
-
 // A rank that not many more than k tokens reach. Chunks are dealt into groups, and the k-th best
 // group has k tokens at or above its own best. For a larger k it is a guess from a sample of the
 // groups: about 3.5 tokens a group reach the best of one that is nearly the worst, 5.5 the worst.
@@ -66,7 +61,7 @@ FN u64 first_past(const Picking *p, u32 lanes, u64 point) {
 }
 
 // One team does it all, so the others do not compete with it and it needs no barrier.
-FN u32 pick_among_few(const Picking *p, u32 count, u32 lanes, Cut *kept) {
+FN u32 pick_among_few(const Picking *p, u32 count, u32 lanes) {
   u64 total = 0, floor = min_p_floor(p), reaching = 0, fraction = p->block->fractions.first;
   EACH_ROUND(at, lanes) {
     u64 rank = p->block->sorted[smaller(at, count - 1)];
@@ -80,9 +75,12 @@ FN u32 pick_among_few(const Picking *p, u32 count, u32 lanes, Cut *kept) {
   EACH_ROUND(at, lanes) {
     if (mass_through(p, at) >= wanted) least = smaller64(least, mass_through(p, at));
   }
-  kept->mass = smaller64(~team_max64(p->exchange, ~least), team_max64(p->exchange, reaching));
-  if (p->row.flags & (FLAG_EXPORT | FLAG_JUDGE)) kept->rank = first_past(p, lanes, kept->mass - 1);
-  return id_of(first_past(p, lanes, MULTIPLY_HIGH(fraction, kept->mass)));
+  u64 mass = smaller64(~team_max64(p->exchange, ~least), team_max64(p->exchange, reaching));
+  if (p->row.flags & (FLAG_EXPORT | FLAG_JUDGE)) {
+    Cut kept = {first_past(p, lanes, mass - 1), mass};
+    if (THREAD == 0) p->block->kept = kept;
+  }
+  return id_of(first_past(p, lanes, MULTIPLY_HIGH(fraction, mass)));
 }
 
 #define STEP_TOP_K 0
@@ -91,39 +89,39 @@ FN u32 pick_among_few(const Picking *p, u32 count, u32 lanes, Cut *kept) {
 #define STEP_DRAW 3
 
 // The three cuts and the draw each look for one token. A loop keeps the code small.
-FN u32 pick_among_many(Picking *p, Pool pool, Cut *kept) {
-  u32 k = smaller(p->row.record->top_k, pool.count), step = STEP_TOP_K;
+FN u32 pick_among_many(Picking *p, Pool pool) {
+  u32 step = STEP_TOP_K;
+  Cut kept = {0, 0};
   bool has_histogram = !is_listed(&pool);
-  Histogram histogram;
   if (has_histogram) {
-    take_histogram(p, &histogram);
+    take_histogram(p);
     if (p->crew == 0) return 0;
-    k = p->row.record->top_k;
-    kept->rank = histogram.bins.floor, kept->mass = histogram.masses.total;
-    if (k >= histogram.counts.total) step++;
+    kept.rank = p->block->bins.floor, kept.mass = in_bin(&p->block->masses, LAST_BIN);
+    if (p->row.record->top_k >= in_bin(&p->block->amounts, LAST_BIN)) step++;
   }
   ROLLED for (;; step++) {
     if (step == STEP_TOP_P && !(p->row.flags & FLAG_TOP_P)) step++;
-    if (step == STEP_MIN_P && min_p_floor(p) <= kept->rank) step++;
+    if (step == STEP_MIN_P && min_p_floor(p) <= kept.rank) step++;
+    u32 k = has_histogram ? p->row.record->top_k : smaller(p->row.record->top_k, pool.count);
+    if (step == STEP_DRAW && THREAD == 0) p->block->kept = kept;
     u32 by = step == STEP_TOP_K ? BY_COUNT : step == STEP_MIN_P ? BY_RANK : BY_MASS;
     u64 point = step == STEP_TOP_K   ? k - 1
-                : step == STEP_TOP_P ? top_p_mass(p, kept->mass) - 1
+                : step == STEP_TOP_P ? top_p_mass(p, kept.mass) - 1
                 : step == STEP_MIN_P ? min_p_floor(p)
-                                     : MULTIPLY_HIGH(p->block->fractions.first, kept->mass);
-    Total ahead = {0, 0};
-    if (has_histogram) ahead = open_bin(p, &histogram, &pool, by, point);
-    if (by != BY_RANK)
-      point = find(p, &pool, point - (by == BY_MASS ? ahead.mass : ahead.count), by == BY_MASS);
+                                     : MULTIPLY_HIGH(p->block->fractions.first, kept.mass);
+    u32 bin = has_histogram ? bin_of_cut(p, by, &point) : 0;
+    if (has_histogram) open_bin(p, bin, &pool);
+    if (by != BY_RANK) point = find(p, &pool, point, by == BY_MASS);
     if (step == STEP_DRAW) return id_of(point);
-    kept->rank = pool.floor = point;
-    kept->mass = ahead.mass + mass_of_pool(p, &pool);
+    kept.rank = pool.floor = point;
+    kept.mass = before_bin(&p->block->masses, bin) + mass_of_pool(p, &pool);
   }
 }
 
-// The first thread gets the drawn token, and what it was drawn from.
-FN u32 pick_ranked(Picking *p, Pool pool, Cut *kept) {
-  if (!is_few(&pool)) return pick_among_many(p, pool, kept);
+// The first thread gets the drawn token.
+FN u32 pick_ranked(Picking *p, Pool pool) {
+  if (!is_few(&pool)) return pick_among_many(p, pool);
   if (!WITH_FIRST_TEAM) return 0;
-  if (pool.count <= TEAM_SIZE) return pick_among_few(p, pool.count, TEAM_SIZE, kept);  // no loops
-  return pick_among_few(p, pool.count, pool.count, kept);
+  if (pool.count <= TEAM_SIZE) return pick_among_few(p, pool.count, TEAM_SIZE);  // no loops
+  return pick_among_few(p, pool.count, pool.count);
 }
