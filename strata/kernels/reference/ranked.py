@@ -52,7 +52,7 @@ def first_ranks(rows: Rows, k: int) -> U64:
     width, values = values.shape[1], values.reshape(count, -1)
     # Ranking is slow, and no token under the k-th top needs it. The margin takes in denormals.
     floor = recipe.value_of(tops[:, :1]) - recipe.TINY if k < rows.tops.shape[1] else -np.inf
-    (places,) = (values >= floor).any(axis=0).nonzero()
+    places = np.flatnonzero((values >= floor).any(axis=0))
     ranks = recipe.rank(values[:, places], firsts[:, places // width] + places % width)
     return np.sort(_highest(ranks, k), axis=1)[:, ::-1]
 
