@@ -23,7 +23,8 @@ BIN_BITS = 9
 
 _FILES = (
     *("collectives", "recipe", "record", "logits", "adjust", "scan"),
-    *("picking", "chunked", "pool", "histogram", "ranked", "probability", "logprobs", "pick"),
+    *("picking", "chunked", "pool", "histogram", "many", "ranked"),
+    *("probability", "logprobs", "pick"),
 )
 _RECIPE_NAMES = (
     *("CHUNK", "MAX_VOCAB", "SHARE_BITS", "WEIGHT_BITS", "TINY", "LOWEST_EXPONENT", "ROUNDER"),

@@ -24,6 +24,7 @@ PATHS = {
     "bins_by_rank": ("tied", 1025, {"top_k": 700, "top_p": 0.9}),
     "bins_by_value": ("peaked", 1025, {"temperature": 3, "top_k": 700, "min_p": 0.01}),
     "crew_fills_bins": ("flat", 4097, {"top_k": 3000, "top_p": 0.9}),
+    "finer_bins_listed_once": ("flat", 4097, {"top_k": 300, "top_p": 0.9, "min_p": 0.9}),
     "floor_too_high": ("flat", 2049, {"top_k": 17}),
     "live_list_overflows": ("tied", 33025, {"min_p": 1e-9}),
     "known_from_summaries": ("peaked", 8193, {"temperature": 2, "top_p": 0.3}),
@@ -37,6 +38,15 @@ def test_a_pick(backend, path):
     profile, vocab, settings = PATHS[path]
     window = Window(sampling=Sampling(seed=1, **settings), position=0)
     _assert_agreement(backend, _case(profile, vocab, window))
+
+
+def test_a_sample_that_promises_more_tokens_than_the_row_has(backend):
+    """Two teams sample the first 8 of each 128 ids here, so their bins leave out all the others."""
+    ids = np.arange(8192)
+    logits = np.where(ids % 128 < 8, 1 + ids / 8192, -ids / 8192).astype(np.float32)
+    window = Window(sampling=Sampling(seed=1, top_k=700), position=0)
+    bits = logits.view(np.uint32)[None]
+    _assert_agreement(backend, Case(bits=bits, dtype="float32", windows=[window], export=True))
 
 
 @pytest.mark.parametrize("rule", ["match", "probability", "export"])

@@ -1,11 +1,12 @@
 // For more candidates than a block can list. One read of the row, which a crew shares, counts and
-// weighs them by bins. Each cut then lists only the bin in which it falls.
+// weighs them by bins. Only the bins in which the cuts fall are then listed.
 //
 // How the bins are chosen changes the speed and never a token.
 
 #define WEIGHTLESS_EXPONENT (WEIGHT_BITS + 1.0f)
 #define TWO_BINADES (2u << MANTISSA_WIDTH)
 #define LAST_BIN (BINS - 1)
+#define MOST_HALVINGS 3
 
 // Exact for a power of two, and otherwise up to an eighth too large.
 FN float reciprocal(float value) { return FLOAT_OF(2 * ONE_BITS - BITS_OF(value)); }
@@ -19,22 +20,20 @@ FN Amounts sampled_ranks(const Row *row) {
   return ranks;
 }
 
-// Whether the tokens at or above `floor` would overflow the list, or come near it.
-FN bool looks_too_many(const Picking *p, u64 floor) {
-  Amounts ranks = sampled_ranks(&p->row);
+// About how many of the row's tokens are at or above `floor`.
+FN u64 likely_count(const Picking *p, Amounts sample, u64 floor) {
   u32 reaching = 0;
-  EACH(j) reaching += ranks.at[j] >= floor;
-  return block_sum(p->exchange, reaching) * p->row.vocab > LIST_SIZE * LIST_SIZE / 5 * 4;
+  EACH(j) reaching += sample.at[j] >= floor;
+  return block_sum(p->exchange, reaching) * p->row.vocab / LIST_SIZE;
 }
 
 // They span the sample. Tokens that weigh nothing are left out.
-FN Bins choose_bins(const Picking *p) {
+FN Bins widest_bins(const Picking *p, Amounts sample) {
   const Row *row = &p->row;
   float top = value_of(p->best), weightless = top - WEIGHTLESS_EXPONENT * reciprocal(row->scale);
   Bins bins = {larger64(rank_of(key_of(weightless), LAST_ID), LOWEST_RANK), 0.0f, 0};
   u64 lowest = ~(u64)0;
-  Amounts ranks = sampled_ranks(row);
-  EACH(j) if (ranks.at[j] >= bins.floor) lowest = smaller64(lowest, ranks.at[j]);
+  EACH(j) if (sample.at[j] >= bins.floor) lowest = smaller64(lowest, sample.at[j]);
   lowest = ~block_max(p->exchange, ~lowest);
   if (lowest >= p->best) lowest = bins.floor;
   bins.shift = bin_shift(p->best - lowest);
@@ -50,6 +49,24 @@ FN i32 top_level(const Picking *p, Bins bins) {
   return (i32)(value_of(p->best) * reciprocal(bins.width));
 }
 
+FN u64 edge_under(const Picking *p, Bins bins, u32 bin) {
+  float edge = (float)(top_level(p, bins) - (i32)bin) * bins.width;
+  return larger64(rank_of(key_of(edge), LAST_ID), bins.floor);
+}
+
+// Finer bins, which leave out tokens that are very likely beyond the first k.
+FN Bins narrowed(const Picking *p, Amounts sample, Bins bins) {
+  u64 k = p->row.record->top_k, enough = k + k / 4 + 16 * p->row.vocab / LIST_SIZE;
+  ROLLED for (u32 halvings = 0; halvings < MOST_HALVINGS && bins.width > TINY; halvings++) {
+    Bins finer = bins;
+    finer.width *= 0.5f;
+    finer.floor = edge_under(p, finer, LAST_BIN);
+    if (likely_count(p, sample, finer.floor) < enough) break;
+    bins = finer;
+  }
+  return bins;
+}
+
 FN u32 bin_of(const Picking *p, Bins bins, u64 rank) {
   if (bins.width == 0.0f) return (u32)smaller64((p->best - rank) >> bins.shift, LAST_BIN);
   i32 top = top_level(p, bins);
@@ -62,8 +79,7 @@ FN u64 bin_floor(const Picking *p, Bins bins, u32 bin) {
   if (bin == LAST_BIN) return bins.floor;
   if (bins.width == 0.0f)
     return p->best - smaller64(((u64)(bin + 1) << bins.shift) - 1, p->best - bins.floor);
-  float edge = (float)(top_level(p, bins) - (i32)bin) * bins.width;
-  return larger64(rank_of(key_of(edge), LAST_ID), bins.floor);
+  return edge_under(p, bins, bin);
 }
 
 FN void add_run(LOCAL Block *block, u32 bin, u32 count, u64 mass) {
@@ -117,9 +133,8 @@ FN void accumulate(const Picking *p, LOCAL Sums *sums) {
 }
 
 // Leaves the block's `bins`, and running sums of their `masses` and, in `amounts`, their counts.
-FN void take_histogram(Picking *p) {
+FN void fill_histogram(Picking *p, Bins bins) {
   LOCAL Block *block = p->block;
-  Bins bins = choose_bins(p);
   if (THREAD == 0) block->bins = bins;
   EACH_OWN_BIN(bin) set_bin(&block->masses, bin, 0), set_bin(&block->amounts, bin, 0);
   empty_lists(p);
@@ -136,27 +151,40 @@ FN void take_histogram(Picking *p) {
   BARRIER();  // the sums are written
 }
 
+FN u64 before_bin(LOCAL const Sums *running, u32 bin) { return bin ? in_bin(running, bin - 1) : 0; }
+
+FN bool holds_more_than_k(const Picking *p) {
+  return before_bin(&p->block->amounts, BINS) > p->row.record->top_k;
+}
+
+// The sample is raw, so under a mask it tells nothing about k.
+FN void take_histogram(Picking *p) {
+  ROLLED for (bool narrows = !(p->row.flags & FLAG_MASK);; narrows = false) {
+    Amounts sample = sampled_ranks(&p->row);
+    Bins widest = widest_bins(p, sample), bins = narrows ? narrowed(p, sample, widest) : widest;
+    bool leaves_out_tokens = bins.floor != widest.floor;
+    fill_histogram(p, bins);
+    if (p->crew == 0 || !leaves_out_tokens || holds_more_than_k(p)) return;
+  }
+}
+
 // How a cut is given: by a point on the tokens' counts or masses, best first, or by a rank.
 #define BY_COUNT 0
 #define BY_MASS 1
 #define BY_RANK 2
 
-FN u64 before_bin(LOCAL const Sums *running, u32 bin) { return bin ? in_bin(running, bin - 1) : 0; }
+FN LOCAL const Sums *running_sums(const Picking *p, u32 by) {
+  return by == BY_MASS ? &p->block->masses : &p->block->amounts;
+}
 
-// The bin in which a cut falls. A count or a mass then runs from that bin's start.
-FN u32 bin_of_cut(const Picking *p, u32 by, u64 *point) {
-  if (by == BY_RANK) return bin_of(p, p->block->bins, *point);
-  LOCAL const Sums *running = by == BY_MASS ? &p->block->masses : &p->block->amounts;
+FN u32 bin_of_cut(const Picking *p, u32 by, u64 point) {
+  if (by == BY_RANK) return bin_of(p, p->block->bins, point);
   u32 bin = 0;
   ROLLED for (u32 step = BINS / 2; step; step /= 2)
-    if (in_bin(running, bin + step - 1) <= *point) bin += step;
-  *point -= before_bin(running, bin);
+    if (in_bin(running_sums(p, by), bin + step - 1) <= point) bin += step;
   return bin;
 }
 
-FN void open_bin(Picking *p, u32 bin, Pool *pool) {
-  u64 ceiling = bin ? bin_floor(p, p->block->bins, bin - 1) : p->best + 1;
-  if (ceiling == pool->ceiling) return;
-  empty_lists(p);
-  *pool = gather(p, bin_floor(p, p->block->bins, bin), ceiling);
+FN u64 bin_ceiling(const Picking *p, u32 bin) {
+  return bin ? bin_floor(p, p->block->bins, bin - 1) : p->best + 1;
 }

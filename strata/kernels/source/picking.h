@@ -10,6 +10,7 @@
 #define FEW (THREADS < 256 ? 64 : 192)  // beyond it histograms are quicker than a sort
 #define FIRST_GROUPS (THREADS < 64 ? THREADS : 64)
 #define BINS (1u << BIN_BITS)
+#define STEPS 4  // see many.h
 
 // A token, and the mass of it and all that rank ahead of it.
 typedef struct {
@@ -25,6 +26,11 @@ typedef struct {
   u32 shift;
 } Bins;
 
+// The bins from `first` up to `end`, which is left out.
+typedef struct {
+  u32 first, end;
+} Span;
+
 // One for each bin, in halves, since not every device has 64-bit atomics.
 typedef struct {
   u32 low[BINS], high[BINS];
@@ -37,6 +43,7 @@ typedef struct {
   Pair fractions;
   Cut kept;  // what a token was drawn from, for the probability rule
   Bins bins;
+  Span spans[STEPS];
   Sums masses;   // of the histogram
   Sums amounts;  // its counts, until the first search
   u32 live[LIVE_SIZE];

@@ -13,7 +13,17 @@ typedef struct {
 FN bool is_few(const Pool *pool) { return pool->count <= FEW; }
 FN bool is_listed(const Pool *pool) { return pool->count <= LIST_SIZE; }
 
-// Mostly one token of a chunk reaches the floor, so the loop is over those that do.
+// Of eight values from token `first` on. Mostly one has its bit set, so the loop is over the bits.
+FN void list_octet(const Picking *p, const float *values, u32 first, u32 pending) {
+  if (pending == 0) return;
+  u32 place = ADD_LOCAL(&p->block->list_count, POPCOUNT(pending));
+  if (place + POPCOUNT(pending) > LIST_SIZE) return;
+  ROLLED do {
+    u32 bit = lowest_bit(pending), token = first + POPCOUNT(bit - 1);
+    p->block->list[place++] = rank_of(key_of(value_at_bit(values, bit)), token);
+  } while (pending &= pending - 1);
+}
+
 FN void list_candidates(const Picking *p, Values values, u32 chunk, const Pool *pool) {
   Floor floor = floor_at(pool->floor), ceiling = floor_at(pool->ceiling);
   EACH_OCTET(j) {
@@ -22,13 +32,7 @@ FN void list_candidates(const Picking *p, Values values, u32 chunk, const Pool *
       bool is_over = pool->ceiling != NO_CEILING && reaches_at(ceiling, values, chunk, j + i);
       pending |= reaches_at(floor, values, chunk, j + i) && !is_over ? 1u << i : 0;
     }
-    if (pending == 0) continue;
-    u32 place = ADD_LOCAL(&p->block->list_count, POPCOUNT(pending));
-    if (place + POPCOUNT(pending) > LIST_SIZE) continue;
-    ROLLED do {
-      u32 bit = lowest_bit(pending), token = first_token(chunk) + j + POPCOUNT(bit - 1);
-      p->block->list[place++] = rank_of(key_of(value_at_bit(values.at + j, bit)), token);
-    } while (pending &= pending - 1);
+    list_octet(p, values.at + j, first_token(chunk) + j, pending);
   }
 }
 

@@ -31,7 +31,8 @@ FN Pool keep_top_k(Picking *p, u32 k) {
   if (may_overflow && k > smaller(2 * p->row.chunks, LIST_SIZE / 3)) return unlisted;
   u64 floor = k < p->row.vocab ? likely_floor(p, k) : LOWEST_RANK;
   // A model's likely tokens crowd into its low ids, so the guess can be far too low.
-  if (may_overflow && looks_too_many(p, floor)) return unlisted;
+  if (may_overflow && likely_count(p, sampled_ranks(&p->row), floor) > LIST_SIZE / 5 * 4)
+    return unlisted;
   for (;; empty_lists(p)) {
     Pool pool = gather(p, floor, NO_CEILING);
     if (p->crew == 0) return pool;
@@ -81,41 +82,6 @@ FN u32 pick_among_few(const Picking *p, u32 count, u32 lanes) {
     if (THREAD == 0) p->block->kept = kept;
   }
   return id_of(first_past(p, lanes, MULTIPLY_HIGH(fraction, mass)));
-}
-
-#define STEP_TOP_K 0
-#define STEP_TOP_P 1
-#define STEP_MIN_P 2
-#define STEP_DRAW 3
-
-// The three cuts and the draw each look for one token. A loop keeps the code small.
-FN u32 pick_among_many(Picking *p, Pool pool) {
-  u32 step = STEP_TOP_K;
-  Cut kept = {0, 0};
-  bool has_histogram = !is_listed(&pool);
-  if (has_histogram) {
-    take_histogram(p);
-    if (p->crew == 0) return 0;
-    kept.rank = p->block->bins.floor, kept.mass = in_bin(&p->block->masses, LAST_BIN);
-    if (p->row.record->top_k >= in_bin(&p->block->amounts, LAST_BIN)) step++;
-  }
-  ROLLED for (;; step++) {
-    if (step == STEP_TOP_P && !(p->row.flags & FLAG_TOP_P)) step++;
-    if (step == STEP_MIN_P && min_p_floor(p) <= kept.rank) step++;
-    u32 k = has_histogram ? p->row.record->top_k : smaller(p->row.record->top_k, pool.count);
-    if (step == STEP_DRAW && THREAD == 0) p->block->kept = kept;
-    u32 by = step == STEP_TOP_K ? BY_COUNT : step == STEP_MIN_P ? BY_RANK : BY_MASS;
-    u64 point = step == STEP_TOP_K   ? k - 1
-                : step == STEP_TOP_P ? top_p_mass(p, kept.mass) - 1
-                : step == STEP_MIN_P ? min_p_floor(p)
-                                     : MULTIPLY_HIGH(p->block->fractions.first, kept.mass);
-    u32 bin = has_histogram ? bin_of_cut(p, by, &point) : 0;
-    if (has_histogram) open_bin(p, bin, &pool);
-    if (by != BY_RANK) point = find(p, &pool, point, by == BY_MASS);
-    if (step == STEP_DRAW) return id_of(point);
-    kept.rank = pool.floor = point;
-    kept.mass = before_bin(&p->block->masses, bin) + mass_of_pool(p, &pool);
-  }
 }
 
 // The first thread gets the drawn token.
