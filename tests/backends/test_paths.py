@@ -43,7 +43,7 @@ def test_a_pick(backend, path):
 def test_a_sample_that_promises_more_tokens_than_the_row_has(backend):
     """Two teams sample the first 8 of each 128 ids here, so their bins leave out all the others."""
     ids = np.arange(8192)
-    logits = np.where(ids % 128 < 8, 1 + ids / 8192, -ids / 8192).astype(np.float32)
+    logits = np.where(ids % 128 < 8, 1 + ids / 1024, -ids / 8192).astype(np.float32)
     window = Window(sampling=Sampling(seed=1, top_k=700), position=0)
     bits = logits.view(np.uint32)[None]
     _assert_agreement(backend, Case(bits=bits, dtype="float32", windows=[window], export=True))
