@@ -5,6 +5,7 @@
 #define STEP_TOP_P 1
 #define STEP_MIN_P 2
 #define STEP_DRAW 3
+#define STEPS 4
 
 FN u32 measure_of(u32 step) {
   return step == STEP_TOP_K ? BY_COUNT : step == STEP_MIN_P ? BY_RANK : BY_MASS;
@@ -18,28 +19,40 @@ FN u64 point_of(const Picking *p, u32 step, u64 mass) {
                               : MULTIPLY_HIGH(p->block->fractions.first, mass);
 }
 
-// Sets `spans` to the bins in which each step can end, and returns how many tokens they hold. The
+FN u64 tokens_in(const Picking *p, Span span) {
+  return before_bin(&p->block->amounts, span.end) - before_bin(&p->block->amounts, span.first);
+}
+
+// Sets `spans` to the bins in which the steps can end, and returns how many tokens they hold. The
 // histogram alone tells the kept mass to within a few bins.
 FN u64 foresee_steps(const Picking *p) {
   LOCAL Block *block = p->block;
-  u64 most = before_bin(&block->masses, BINS), least = most, count = 0;
+  u64 most = before_bin(&block->masses, BINS), least = most;
+  Span cuts = {BINS, 0}, span;
   ROLLED for (u32 step = 0; step < STEPS; step++) {
     bool is_taken = step == STEP_TOP_K   ? holds_more_than_k(p)
                     : step == STEP_TOP_P ? p->row.flags & FLAG_TOP_P
                     : step == STEP_MIN_P ? p->row.flags & FLAG_MIN_P
                                          : true;
-    Span span = {0, 0};
     if (is_taken) {
       span.first = span.end = bin_of_cut(p, measure_of(step), point_of(p, step, least));
       if (before_bin(&block->masses, span.first) < most)
         span.end = bin_of_cut(p, measure_of(step), point_of(p, step, most)) + 1;
       least = smaller64(least, before_bin(&block->masses, span.first));
       most = smaller64(most, before_bin(&block->masses, span.end));
-      count += before_bin(&block->amounts, span.end) - before_bin(&block->amounts, span.first);
+      if (step != STEP_DRAW && span.first < span.end)
+        cuts.first = smaller(cuts.first, span.first), cuts.end = larger(cuts.end, span.end);
     }
-    if (THREAD == 0) block->spans[step] = span;
   }
-  return count;
+  cuts.first = smaller(cuts.first, cuts.end);
+  if (THREAD == 0) block->spans[0] = cuts, block->spans[1] = span;
+  return tokens_in(p, cuts) + tokens_in(p, span);
+}
+
+// Whether the draw too would read much of the row. In a peaked row it reads a few chunks.
+FN bool reads_much_twice(const Picking *p) {
+  BARRIER();  // the spans are written
+  return before_bin(&p->block->amounts, p->block->spans[1].end) > p->row.chunks / 2;
 }
 
 // The least value that is too high for `bin`, if the bins go by value.
@@ -50,12 +63,12 @@ FN float value_over(const Picking *p, u32 bin) {
 // One block reads the row again, which is the slowest part. So it does that once for all steps.
 FN u32 list_spans(Picking *p) {
   empty_lists(p);  // and the spans are written
-  float from[STEPS], under[STEPS];
+  float from[2], under[2];
   u32 end = 0;
-  UNROLL for (u32 step = 0; step < STEPS; step++) {
-    Span span = p->block->spans[step];
-    from[step] = value_over(p, span.end), under[step] = value_over(p, span.first);
-    if (span.first < span.end) end = larger(end, span.end);
+  UNROLL for (u32 at = 0; at < 2; at++) {
+    Span span = p->block->spans[at];
+    from[at] = value_over(p, span.end), under[at] = value_over(p, span.first);
+    end = larger(end, span.end);
   }
   find_live_chunks(p, bin_ceiling(p, end));
   Walk walk = walk_from(p, 0);
@@ -66,8 +79,8 @@ FN u32 list_spans(Picking *p) {
       u32 pending = 0;
       EACH_OF_8(i) {
         bool is_in = false;
-        UNROLL for (u32 step = 0; step < STEPS; step++)
-          is_in |= (values.at[j + i] >= from[step]) & (values.at[j + i] < under[step]);
+        UNROLL for (u32 at = 0; at < 2; at++)
+          is_in |= (values.at[j + i] >= from[at]) & (values.at[j + i] < under[at]);
         pending |= is_in ? 1u << i : 0;
       }
       list_octet(p, values.at + j, first + j, pending);
@@ -80,7 +93,8 @@ FN u32 list_spans(Picking *p) {
 // Makes `pool` this bin. Returns whether the list still holds the spans.
 FN bool open_bin(Picking *p, Pool *pool, u32 step, u32 bin, bool has_spans) {
   u64 floor = bin_ceiling(p, bin + 1), ceiling = bin_ceiling(p, bin);
-  if (has_spans && p->block->spans[step].first <= bin && bin < p->block->spans[step].end) {
+  LOCAL const Span *span = &p->block->spans[step == STEP_DRAW];
+  if (has_spans && span->first <= bin && bin < span->end) {
     pool->floor = floor, pool->ceiling = ceiling;
   } else if (ceiling != pool->ceiling) {
     empty_lists(p);
@@ -106,7 +120,15 @@ FN u32 pick_among_many(Picking *p, Pool pool) {
     take_histogram(p);
     if (p->crew == 0) return 0;
     has_spans = block->bins.width != 0.0f && foresee_steps(p) <= LIST_SIZE;
-    if (has_spans) pool.count = list_spans(p);
+    has_spans = has_spans && reads_much_twice(p);
+    if (has_spans && !(p->row.flags & (FLAG_MASK | FLAGS_EDITED))) {
+      Picking plain = *p;  // as in `gather`
+      plain.row.flags = 0, plain.crew = 1;
+      pool.count = list_spans(&plain);
+      p->live_count = plain.live_count;
+    } else if (has_spans) {
+      pool.count = list_spans(p);
+    }
     if (!holds_more_than_k(p)) step++;
     keep(p, block->bins.floor, before_bin(&block->masses, BINS));
   }

@@ -10,7 +10,6 @@
 #define FEW (THREADS < 256 ? 64 : 192)  // beyond it histograms are quicker than a sort
 #define FIRST_GROUPS (THREADS < 64 ? THREADS : 64)
 #define BINS (1u << BIN_BITS)
-#define STEPS 4  // see many.h
 
 // A token, and the mass of it and all that rank ahead of it.
 typedef struct {
@@ -43,7 +42,7 @@ typedef struct {
   Pair fractions;
   Cut kept;  // what a token was drawn from, for the probability rule
   Bins bins;
-  Span spans[STEPS];
+  Span spans[2];  // for the cuts, and for the draw
   Sums masses;   // of the histogram
   Sums amounts;  // its counts, until the first search
   u32 live[LIVE_SIZE];

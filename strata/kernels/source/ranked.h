@@ -31,7 +31,7 @@ FN Pool keep_top_k(Picking *p, u32 k) {
   if (may_overflow && k > smaller(2 * p->row.chunks, LIST_SIZE / 3)) return unlisted;
   u64 floor = k < p->row.vocab ? likely_floor(p, k) : LOWEST_RANK;
   // A model's likely tokens crowd into its low ids, so the guess can be far too low.
-  if (may_overflow && likely_count(p, sampled_ranks(&p->row), floor) > LIST_SIZE / 5 * 4)
+  if (may_overflow && likely_count(p, sampled_ranks(&p->row), floor) > LIST_SIZE)
     return unlisted;
   for (;; empty_lists(p)) {
     Pool pool = gather(p, floor, NO_CEILING);
@@ -86,8 +86,8 @@ FN u32 pick_among_few(const Picking *p, u32 count, u32 lanes) {
 
 // The first thread gets the drawn token.
 FN u32 pick_ranked(Picking *p, Pool pool) {
-  if (!is_few(&pool)) return pick_among_many(p, pool);
-  if (!WITH_FIRST_TEAM) return 0;
-  if (pool.count <= TEAM_SIZE) return pick_among_few(p, pool.count, TEAM_SIZE);  // no loops
-  return pick_among_few(p, pool.count, pool.count);
+  if (pool.count <= TEAM_SIZE)  // no loops
+    return WITH_FIRST_TEAM ? pick_among_few(p, pool.count, TEAM_SIZE) : 0;
+  if (is_few(&pool)) return WITH_FIRST_TEAM ? pick_among_few(p, pool.count, pool.count) : 0;
+  return pick_among_many(p, pool);
 }
