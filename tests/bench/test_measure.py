@@ -31,7 +31,8 @@ def checked(*backends):
 
 
 def workload(name, rows=6):
-    case = replace(CASES[name], vocab=4001)
+    top_k = CASES[name].top_k
+    case = replace(CASES[name], vocab=4001, top_k=top_k and min(top_k, 3000))
     return Workload(case, make_logits(case, rows, CPU))
 
 
