@@ -7,11 +7,7 @@ need_command ocloc intel-opencl-icd
 
 # This compiler takes up to a minute for a build. So each path gets one, and only the argument
 # `all` crosses both forms with both sizes.
-# On an AMD EPYC with AVX2 alone, builds with sub-group reductions give wrong values or never end.
-suite() {
-  timeout 600 "$python" -m pytest -q -p no:cacheprovider tests/backends/test_agreement.py \
-    --backend "sycl-$1-on-cpu" -k "$2" --examples 100
-}
+suite() { pytest tests/backends/test_agreement.py --backend "sycl-$1-on-cpu" -k "$2" --examples 100; }
 suite source8 dense16
 suite spirv16 dense32
 if [ "${1:-}" = all ]; then

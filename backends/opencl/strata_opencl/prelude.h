@@ -35,13 +35,10 @@ typedef long i64;
 #define BARRIER()
 #endif
 
-// Where a driver chooses the sub-group size, a sub-group may be partial or unlike a part of a team,
-// and a reduction over it silently wrong. So they are used only if the size is forced.
+// No sub-group function is used. Where a driver chooses the size, a sub-group may be partial and a
+// reduction silently wrong. Even if it is forced, Intel's runtime for AVX2 gives wrong ones.
 #if THREADS > 1 && defined(SUB_GROUP_SIZE)
 #define SUB_GROUPS __attribute__((intel_reqd_sub_group_size(SUB_GROUP_SIZE)))
-#define PART_SIZE SUB_GROUP_SIZE
-#define PART_MAX(value) sub_group_reduce_max(value)
-#define PART_SUM(value) sub_group_reduce_add(value)
 #else
 #define SUB_GROUPS
 #endif

@@ -10,7 +10,6 @@
 // It must keep multiplications and additions from being fused. It may add faster primitives:
 //   SHUFFLE_XOR(u32, lanes), SHUFFLE_UP(u32, lanes)   within aligned groups of 32 lanes
 //   TEAM_MAX(u32), TEAM_SUM(u32), HALF_TO_FLOAT(bits)
-//   PART_MAX(u32), PART_SUM(u32)         with no shuffles: over PART_SIZE lanes, a part of a team
 //   OR_GLOBAL(p, bits)                   a 32-bit atomic or
 //   FENCE_DEVICE()                       orders a thread's memory accesses for all other blocks
 //   LET_NEXT_KERNEL_START(), AWAIT_LAST_KERNEL()   for a launch that overlaps the one before
@@ -83,11 +82,7 @@ FN u64 team_scan(LOCAL Exchange *exchange, u64 value) {
 
 #else
 
-#ifndef PART_SIZE
-#define PART_SIZE 1
-#define PART_MAX(value) (value)
-#define PART_SUM(value) (value)
-#endif
+#define BY_FOURS _Pragma("unroll 4")  // all 32 loads at once would spill registers on an Arc
 
 // The team's values, one a lane.
 FN LOCAL const u64 *team_values(LOCAL Exchange *exchange, u64 value) {
@@ -98,15 +93,16 @@ FN LOCAL const u64 *team_values(LOCAL Exchange *exchange, u64 value) {
 }
 
 FN u32 team_max(LOCAL Exchange *exchange, u32 value) {
-  LOCAL const u64 *values = team_values(exchange, PART_MAX(value));
-  for (u32 lane = 0; lane < TEAM_SIZE; lane += PART_SIZE) value = larger(value, (u32)values[lane]);
+  LOCAL const u64 *values = team_values(exchange, value);
+  BY_FOURS for (u32 lane = 0; lane < TEAM_SIZE; lane++)
+    value = larger(value, (u32)values[lane]);
   return value;
 }
 
 FN u32 team_sum(LOCAL Exchange *exchange, u32 value) {
-  LOCAL const u64 *values = team_values(exchange, PART_SUM(value));
+  LOCAL const u64 *values = team_values(exchange, value);
   u32 sum = 0;
-  for (u32 lane = 0; lane < TEAM_SIZE; lane += PART_SIZE) sum += (u32)values[lane];
+  BY_FOURS for (u32 lane = 0; lane < TEAM_SIZE; lane++) sum += (u32)values[lane];
   return sum;
 }
 
