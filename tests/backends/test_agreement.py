@@ -54,7 +54,7 @@ def test_a_large_k_keeps_the_same_tokens(backend, profile, shape, pytestconfig):
         sampling = Sampling(
             temperature=dice.choose((0.3, 1.0, 5.0, 1e30)),
             top_k=dice.choose((None, 300, 1100, dice.number(vocab), vocab - 1)),
-            top_p=dice.choose((None, 0.5, 0.999)),
+            top_p=dice.choose((None, 0.5, 0.95, 0.999)),
             min_p=dice.choose((None, 0.3, 1e-4)),
             seed=dice.number(2**32),
         )

@@ -20,11 +20,12 @@ PATHS = {
     "min_p": ("peaked", 1025, {"min_p": 0.01}),
     "sorted": ("peaked", 8193, {"top_k": 20, "top_p": 0.95}),
     "listed": ("flat", 401, {"top_k": 200, "top_p": 0.9, "min_p": 0.1}),
-    "unlisted": ("tied", 8193, {"top_k": 64, "top_p": 0.9}),
+    "unlisted": ("tied", 8193, {"top_k": 57, "top_p": 0.9}),
     "bins_by_rank": ("tied", 1025, {"top_k": 700, "top_p": 0.9}),
     "bins_by_value": ("peaked", 1025, {"temperature": 3, "top_k": 700, "min_p": 0.01}),
     "crew_fills_bins": ("flat", 4097, {"top_k": 3000, "top_p": 0.9}),
     "finer_bins_listed_once": ("flat", 4097, {"top_k": 300, "top_p": 0.9, "min_p": 0.9}),
+    "listed_around_a_gap": ("flat", 4097, {"top_k": 1220, "top_p": 0.95}),
     "floor_too_high": ("flat", 2049, {"top_k": 17}),
     "live_list_overflows": ("tied", 33025, {"min_p": 1e-9}),
     "known_from_summaries": ("peaked", 8193, {"temperature": 2, "top_p": 0.3}),
@@ -44,9 +45,14 @@ def test_a_sample_that_promises_more_tokens_than_the_row_has(backend):
     """Two teams sample the first 8 of each 128 ids here, so their bins leave out all the others."""
     ids = np.arange(8192)
     logits = np.where(ids % 128 < 8, 1 + ids / 1024, -ids / 8192).astype(np.float32)
-    window = Window(sampling=Sampling(seed=1, top_k=700), position=0)
-    bits = logits.view(np.uint32)[None]
-    _assert_agreement(backend, Case(bits=bits, dtype="float32", windows=[window], export=True))
+    _assert_agreement(backend, _exporting(logits, 700))
+
+
+@pytest.mark.parametrize("top_k", [57, 58, 64])
+def test_a_cut_through_an_octet_of_ties(backend, top_k):
+    """The rest of the octet is listed too, and may be more than a sort has room for."""
+    logits = (np.arange(2048) >= 2041).astype(np.float32)
+    _assert_agreement(backend, _exporting(logits, top_k))
 
 
 @pytest.mark.parametrize("rule", ["match", "probability", "export"])
@@ -70,6 +76,11 @@ def _case(profile, vocab, window, export=False):
     dice, rows = Dice(1), range(len(window.drafts) + 1)
     bits = np.stack([inputs.logit_bits(dice, profile, "float32", vocab) for _ in rows])
     return Case(bits=bits, dtype="float32", windows=[window], export=export)
+
+
+def _exporting(logits, top_k):
+    window = Window(sampling=Sampling(seed=1, top_k=top_k), position=0)
+    return Case(bits=logits.view(np.uint32)[None], dtype="float32", windows=[window], export=True)
 
 
 def _assert_agreement(backend, case):

@@ -120,5 +120,5 @@ FN u64 rank_at(Values values, u32 chunk, u32 j) {
 }
 
 FN bool reaches_at(Floor floor, Values values, u32 chunk, u32 j) {
-  return reaches(floor, values.at[j], first_token(chunk) + j);
+  return values.at[j] >= least_value(floor, first_token(chunk) + j);
 }

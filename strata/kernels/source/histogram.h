@@ -6,7 +6,7 @@
 #define WEIGHTLESS_EXPONENT (WEIGHT_BITS + 1.0f)
 #define TWO_BINADES (2u << MANTISSA_WIDTH)
 #define LAST_BIN (BINS - 1)
-#define MOST_HALVINGS 3
+#define BISECTIONS 6
 
 // Exact for a power of two, and otherwise up to an eighth too large.
 FN float reciprocal(float value) { return FLOAT_OF(2 * ONE_BITS - BITS_OF(value)); }
@@ -27,44 +27,39 @@ FN u64 likely_count(const Picking *p, Amounts sample, u64 floor) {
   return block_sum(p->exchange, reaching) * p->row.vocab / LIST_SIZE;
 }
 
-// They span the sample. Tokens that weigh nothing are left out.
-FN Bins widest_bins(const Picking *p, Amounts sample) {
-  const Row *row = &p->row;
-  float top = value_of(p->best), weightless = top - WEIGHTLESS_EXPONENT * reciprocal(row->scale);
-  Bins bins = {larger64(rank_of(key_of(weightless), LAST_ID), LOWEST_RANK), 0.0f, 0};
+// Tokens below it weigh nothing.
+FN u64 weight_floor(const Picking *p) {
+  float weightless = value_of(p->best) - WEIGHTLESS_EXPONENT * reciprocal(p->row.scale);
+  return larger64(rank_of(key_of(weightless), LAST_ID), LOWEST_RANK);
+}
+
+// They span the sample. If they `narrow`, they leave out tokens that are very likely beyond the
+// first k.
+FN Bins choose_bins(const Picking *p, bool narrow) {
+  Amounts sample = sampled_ranks(&p->row);
+  Bins bins = {weight_floor(p), 0.0f, 0};
   u64 lowest = ~(u64)0;
   EACH(j) if (sample.at[j] >= bins.floor) lowest = smaller64(lowest, sample.at[j]);
   lowest = ~block_max(p->exchange, ~lowest);
   if (lowest >= p->best) lowest = bins.floor;
   bins.shift = bin_shift(p->best - lowest);
-  if ((p->best - lowest) >> 32 >= TWO_BINADES) {
-    float width = fmax(top - value_of(lowest), TINY) * (2.0f / BINS);
-    bins.width = FLOAT_OF(BITS_OF(width) & EXPONENT_BITS);  // so that every edge is exact
+  if ((p->best - lowest) >> 32 < TWO_BINADES) return bins;
+
+  u32 k = p->row.record->top_k, enough = k + k / 4 + 16 * p->row.vocab / LIST_SIZE;
+  float top = value_of(p->best), low = value_of(lowest), step = top - low;
+  ROLLED for (u32 left = narrow ? BISECTIONS : 0; left; left--) {
+    step *= 0.5f;
+    u64 floor = larger64(rank_of(key_of(low + step), LAST_ID), bins.floor);
+    if (likely_count(p, sample, floor) >= enough) low += step, bins.floor = floor;
   }
+  float width = fmax(top - low, TINY) * (2.0f / BINS);
+  bins.width = FLOAT_OF(BITS_OF(width) & EXPONENT_BITS);  // so that every edge is exact
   return bins;
 }
 
 // The first bin's lowest value, in widths.
 FN i32 top_level(const Picking *p, Bins bins) {
   return (i32)(value_of(p->best) * reciprocal(bins.width));
-}
-
-FN u64 edge_under(const Picking *p, Bins bins, u32 bin) {
-  float edge = (float)(top_level(p, bins) - (i32)bin) * bins.width;
-  return larger64(rank_of(key_of(edge), LAST_ID), bins.floor);
-}
-
-// Finer bins, which leave out tokens that are very likely beyond the first k.
-FN Bins narrowed(const Picking *p, Amounts sample, Bins bins) {
-  u64 k = p->row.record->top_k, enough = k + k / 4 + 16 * p->row.vocab / LIST_SIZE;
-  ROLLED for (u32 halvings = 0; halvings < MOST_HALVINGS && bins.width > TINY; halvings++) {
-    Bins finer = bins;
-    finer.width *= 0.5f;
-    finer.floor = edge_under(p, finer, LAST_BIN);
-    if (likely_count(p, sample, finer.floor) < enough) break;
-    bins = finer;
-  }
-  return bins;
 }
 
 FN u32 bin_of(const Picking *p, Bins bins, u64 rank) {
@@ -75,11 +70,15 @@ FN u32 bin_of(const Picking *p, Bins bins, u64 rank) {
   return (u32)(top - level) + (value < (float)level * bins.width);
 }
 
-FN u64 bin_floor(const Picking *p, Bins bins, u32 bin) {
-  if (bin == LAST_BIN) return bins.floor;
+// The lowest rank that is too high for `bin`, and so the floor of the one before.
+FN u64 bin_ceiling(const Picking *p, u32 bin) {
+  Bins bins = p->block->bins;
+  if (bin == 0) return p->best + 1;
+  if (bin == BINS) return bins.floor;
   if (bins.width == 0.0f)
-    return p->best - smaller64(((u64)(bin + 1) << bins.shift) - 1, p->best - bins.floor);
-  return edge_under(p, bins, bin);
+    return p->best - smaller64(((u64)bin << bins.shift) - 1, p->best - bins.floor);
+  float edge = (float)(top_level(p, bins) + 1 - (i32)bin) * bins.width;
+  return larger64(rank_of(key_of(edge), LAST_ID), bins.floor);
 }
 
 FN void add_run(LOCAL Block *block, u32 bin, u32 count, u64 mass) {
@@ -89,16 +88,21 @@ FN void add_run(LOCAL Block *block, u32 bin, u32 count, u64 mass) {
 
 // A thread adds a run of tokens in one bin at once, so that ties do not queue up for it.
 FN void bin_live_chunks(const Picking *p, Bins bins) {
-  ROLLED for (u32 step = 0; step < live_steps(p); step++) {
-    u32 chunk = live_chunk(p, step), run_bin = 0, count = 0;
+  float least = threshold_of((u32)(bins.floor >> 32));  // the floor never parts ties
+  Walk walk = walk_from(p, 0);
+  ROLLED while (walk.chunk < p->row.chunks) {
+    u32 chunk = walk.chunk, run_bin = 0, count = 0;
     u64 mass = 0;
-    Values values = read_chunk(&p->row, chunk);
-    EACH(j) {
-      u64 rank = rank_at(values, chunk, j);
-      if (rank < bins.floor) continue;
-      u32 bin = bin_of(p, bins, rank);
-      if (bin != run_bin && count) add_run(p->block, run_bin, count, mass), mass = count = 0;
-      run_bin = bin, mass += weight_of(p, rank), count++;
+    Values values = read_on(p, &walk);
+    EACH_OCTET(j) {
+      u32 pending = 0;
+      EACH_OF_8(i) pending |= values.at[j + i] >= least ? 1u << i : 0;
+      ROLLED for (; pending; pending &= pending - 1) {
+        u64 rank = first_pending(values.at + j, first_token(chunk) + j, pending);
+        u32 bin = bin_of(p, bins, rank);
+        if (bin != run_bin && count) add_run(p->block, run_bin, count, mass), mass = count = 0;
+        run_bin = bin, mass += weight_of(p, rank), count++;
+      }
     }
     if (count) add_run(p->block, run_bin, count, mass);
   }
@@ -159,12 +163,9 @@ FN bool holds_more_than_k(const Picking *p) {
 
 // The sample is raw, so under a mask it tells nothing about k.
 FN void take_histogram(Picking *p) {
-  ROLLED for (bool narrows = !(p->row.flags & FLAG_MASK);; narrows = false) {
-    Amounts sample = sampled_ranks(&p->row);
-    Bins widest = widest_bins(p, sample), bins = narrows ? narrowed(p, sample, widest) : widest;
-    bool leaves_out_tokens = bins.floor != widest.floor;
-    fill_histogram(p, bins);
-    if (p->crew == 0 || !leaves_out_tokens || holds_more_than_k(p)) return;
+  ROLLED for (bool narrow = !(p->row.flags & FLAG_MASK);; narrow = false) {
+    fill_histogram(p, choose_bins(p, narrow));
+    if (p->crew == 0 || holds_more_than_k(p) || p->block->bins.floor == weight_floor(p)) return;
   }
 }
 
@@ -183,8 +184,4 @@ FN u32 bin_of_cut(const Picking *p, u32 by, u64 point) {
   ROLLED for (u32 step = BINS / 2; step; step /= 2)
     if (in_bin(running_sums(p, by), bin + step - 1) <= point) bin += step;
   return bin;
-}
-
-FN u64 bin_ceiling(const Picking *p, u32 bin) {
-  return bin ? bin_floor(p, p->block->bins, bin - 1) : p->best + 1;
 }

@@ -30,6 +30,11 @@ typedef struct {
   u32 first, end;
 } Span;
 
+// The bins that one read of the row lists.
+typedef struct {
+  Span all, but;
+} Listing;
+
 // One for each bin, in halves, since not every device has 64-bit atomics.
 typedef struct {
   u32 low[BINS], high[BINS];
@@ -42,7 +47,7 @@ typedef struct {
   Pair fractions;
   Cut kept;  // what a token was drawn from, for the probability rule
   Bins bins;
-  Span spans[2];  // for the cuts, and for the draw
+  Listing listing;
   Sums masses;   // of the histogram
   Sums amounts;  // its counts, until the first search
   u32 live[LIVE_SIZE];

@@ -4,45 +4,61 @@
 // by histograms. Any that do not fit are searched the same way, by reading the row again.
 
 #define NO_CEILING (~(u64)0)
+#define SPARE_TIES 7
 
 typedef struct {
   u64 floor, ceiling;
   u32 count;
 } Pool;
 
+// Values that a list leaves out, though they lie within its pool.
+typedef struct {
+  float from, under;
+} Gap;
+
 FN bool is_few(const Pool *pool) { return pool->count <= FEW; }
 FN bool is_listed(const Pool *pool) { return pool->count <= LIST_SIZE; }
 
-// Of eight values from token `first` on. Mostly one has its bit set, so the loop is over the bits.
-FN void list_octet(const Picking *p, const float *values, u32 first, u32 pending) {
+// Of eight values from token `first` on: the rank of the first that has its bit set. Few have, so
+// loops go over the bits.
+FN u64 first_pending(const float *octet, u32 first, u32 pending) {
+  u32 bit = lowest_bit(pending);
+  return rank_of(key_of(value_at_bit(octet, bit)), first + POPCOUNT(bit - 1));
+}
+
+FN void list_octet(const Picking *p, const float *octet, u32 first, u32 pending) {
   if (pending == 0) return;
   u32 place = ADD_LOCAL(&p->block->list_count, POPCOUNT(pending));
   if (place + POPCOUNT(pending) > LIST_SIZE) return;
   ROLLED do {
-    u32 bit = lowest_bit(pending), token = first + POPCOUNT(bit - 1);
-    p->block->list[place++] = rank_of(key_of(value_at_bit(values, bit)), token);
+    p->block->list[place++] = first_pending(octet, first, pending);
   } while (pending &= pending - 1);
 }
 
-FN void list_candidates(const Picking *p, Values values, u32 chunk, const Pool *pool) {
+// An octet is held against one value for each end of the pool. So where an end cuts through an
+// octet's ties, up to SPARE_TIES tokens beyond it are listed too.
+FN void list_candidates(const Picking *p, Values values, u32 chunk, const Pool *pool, Gap gap) {
   Floor floor = floor_at(pool->floor), ceiling = floor_at(pool->ceiling);
   EACH_OCTET(j) {
-    u32 pending = 0;
+    u32 first = first_token(chunk) + j, pending = 0;
+    float from = least_value(floor, first), under = least_value(ceiling, first + SPARE_TIES);
     EACH_OF_8(i) {
-      bool is_over = pool->ceiling != NO_CEILING && reaches_at(ceiling, values, chunk, j + i);
-      pending |= reaches_at(floor, values, chunk, j + i) && !is_over ? 1u << i : 0;
+      float value = values.at[j + i];
+      bool is_over = pool->ceiling != NO_CEILING && value >= under;
+      bool is_in_gap = (value >= gap.from) & (value < gap.under);
+      pending |= (value >= from) & !is_over & !is_in_gap ? 1u << i : 0;
     }
-    list_octet(p, values.at + j, first_token(chunk) + j, pending);
+    list_octet(p, values.at + j, first, pending);
   }
 }
 
 // The draw's random numbers are worked out while the first loads are under way.
-FN void list_live_chunks(const Picking *p, const Pool *pool) {
+FN void list_live_chunks(const Picking *p, const Pool *pool, Gap gap) {
   Walk walk = walk_from(p, 0);
   prepare_fractions(p, 0);
   ROLLED while (walk.chunk < p->row.chunks) {
     u32 chunk = walk.chunk;
-    list_candidates(p, read_on(p, &walk), chunk, pool);
+    list_candidates(p, read_on(p, &walk), chunk, pool, gap);
   }
 }
 
@@ -86,16 +102,16 @@ FN void join_lists(Picking *p) {
   BARRIER();  // and so is the list
 }
 
-FN Pool gather(Picking *p, u64 floor, u64 ceiling) {
+FN Pool gather(Picking *p, u64 floor, u64 ceiling, Gap gap) {
   Pool pool = {floor, ceiling, 0};
   find_live_chunks(p, floor);
   disband_unless_needed(p);
   if (p->crew == 1 && !(p->row.flags & (FLAG_MASK | FLAGS_EDITED))) {
     Picking plain = *p;  // the compiler makes this copy of the loop short and straight
     plain.row.flags = 0, plain.crew = 1;
-    list_live_chunks(&plain, &pool);
+    list_live_chunks(&plain, &pool, gap);
   } else if (p->crew) {
-    list_live_chunks(p, &pool);
+    list_live_chunks(p, &pool, gap);
   }
   BARRIER();  // the list is whole
   if (p->crew > 1) join_lists(p);
@@ -127,6 +143,7 @@ FN u64 mass_of_pool(const Picking *p, const Pool *pool) {
   ROLLED for (u32 step = 0; step < pool_steps(p, pool); step++) {
     Amounts ranks = pool_ranks(p, pool, step);
     EACH(j) {
+      if (j * THREADS >= pool->count) break;
       u64 rank = ranks.at[j];
       if (rank >= pool->floor && rank < pool->ceiling) mass += weight_of(p, rank);
     }
@@ -179,6 +196,7 @@ FN Range fill_bins(const Picking *p, const Pool *pool, Range range, u32 shift, b
   ROLLED for (u32 step = 0; step < pool_steps(p, pool); step++) {
     Amounts ranks = pool_ranks(p, pool, step);
     EACH(j) {
+      if (j * THREADS >= pool->count) break;
       u64 rank = ranks.at[j];
       if (rank < range.low || rank > range.high) continue;
       add_to_bin(sums, (u32)((range.high - rank) >> shift), by_mass ? weight_of(p, rank) : 1);

@@ -34,7 +34,8 @@ FN Pool keep_top_k(Picking *p, u32 k) {
   if (may_overflow && likely_count(p, sampled_ranks(&p->row), floor) > LIST_SIZE)
     return unlisted;
   for (;; empty_lists(p)) {
-    Pool pool = gather(p, floor, NO_CEILING);
+    Gap none = {0.0f, 0.0f};
+    Pool pool = gather(p, floor, NO_CEILING, none);
     if (p->crew == 0) return pool;
     if (pool.count < k && floor > LOWEST_RANK) {  // the guess was too high
       floor = LOWEST_RANK;
@@ -42,10 +43,10 @@ FN Pool keep_top_k(Picking *p, u32 k) {
       sort(p, p->block->list, pool.count);
       pool.count = smaller(pool.count, k);
       return pool;
-    } else if (k > FEW) {
+    } else if (k + SPARE_TIES > FEW) {
       return pool;
     } else {
-      floor = find(p, &pool, k - 1, false);  // so that exactly k are gathered
+      floor = find(p, &pool, k - 1, false);  // so that few are gathered
     }
   }
 }

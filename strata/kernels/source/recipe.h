@@ -40,8 +40,8 @@ FN Floor floor_at(u64 rank) {
   return floor;
 }
 
-FN bool reaches(Floor floor, float value, u32 id) {
-  return value >= (id <= floor.id ? floor.up_to_id : floor.after_id);
+FN float least_value(Floor floor, u32 id) {
+  return id <= floor.id ? floor.up_to_id : floor.after_id;
 }
 
 // 2^((value - top) * scale), from 2^-64 to 1.
