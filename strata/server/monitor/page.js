@@ -107,7 +107,7 @@ function showPlot(card, all, speed, span) {
   card.querySelector(".area").setAttribute("d", `M0,100L${points.join("L")}V100`);
   card.querySelector("svg").ariaLabel = `Tokens a second over ${period}: at most ${rate(Math.max(...series))}`;
   write(card.querySelector("b"), rate(speed));
-  write(card.querySelector(".quiet"), `tokens a second${isLive || !speed ? "" : ", when last busy"}`);
+  write(card.querySelector(".quiet"), `tokens a second ${isLive || !speed ? "while busy" : "when last busy"}`);
   write(card.querySelector(".top"), whole(top));
   write(card.querySelector(".axis span"), `${period} ago`);
 }
