@@ -10,12 +10,13 @@ PAGE = """\
 # Settings
 
 A flag or keyword wins over its variable. A `SWITCH` takes 1/0, true/false, on/off or yes/no. With
-no value, last or before another flag, it means on, as does `--loop-break`. Other flags that are
-on or off have a `--no-` form. Defaults are in brackets.
+no value, last or before another flag, it means on, as does `--loop-break`; `--cpu-moe` alone means
+all layers. Other flags that are on or off have a `--no-` form. Defaults are in brackets.
 
 ## The engine
 
 Flags of `run`, `serve` and `engine`, and keywords of `LLM` (`--nan-guard` is `nan_guard`).
+`run` has no `--slots`.
 
 {engine}
 

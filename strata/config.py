@@ -298,7 +298,7 @@ class Config(Options):
         _setting(
             "ROWS", f"a whole number from 1 to {MAX_WINDOW_ROWS}", _within(1, MAX_WINDOW_ROWS)
         ),
-        f"Speculative decoding: rows a window, from 1 (no drafts) to {MAX_WINDOW_ROWS}.",
+        f"Speculative decoding: the drafts of a step plus one, from 1 to {MAX_WINDOW_ROWS}.",
     ] = 4
     draft_model: Annotated[
         str | None, _NAME, "A small model with the same tokenizer, to draft."
@@ -327,7 +327,7 @@ class Config(Options):
         "Break loops: off, on, strong or agent.",
     ] = "off"
     loop_break_min: Annotated[int, _TOKENS, "Repeated tokens that make a loop."] = 256
-    loop_break_span: Annotated[int, _TOKENS, "How long break mode lasts."] = 1024
+    loop_break_span: Annotated[int, _TOKENS, "How long copies are banned after a loop."] = 1024
     loop_break_hold: Annotated[
         int,
         _setting("TOKENS", "a whole number from 0 to 8192", _within(0, 8192)),

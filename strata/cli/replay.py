@@ -16,11 +16,11 @@ def command(
         ),
     ],
     model: Annotated[
-        str | None, typer.Option(help="Whose tokenizer to use. No weights are read.")
+        str | None, typer.Option(help="Whose tokenizer to use; by default SmolLM2's.")
     ] = None,
     level: Annotated[
         Literal["on", "strong"],
-        typer.Option(help="Within a reply, on runs the exact rule only; strong runs both."),
+        typer.Option(help="on finds exact loops; strong also counted loops and near-loops."),
     ] = "strong",
     form: Annotated[
         Literal["auto", "json", "ids", "text"],
