@@ -126,6 +126,35 @@ def test_a_bad_address(launch, url):
     assert "--url" in error and "hush" not in error
 
 
+@pytest.mark.parametrize("flag", [["--settings", "{}"], ["--settings={}"]])
+def test_settings_that_would_send_claude_elsewhere_are_refused(launch, flag):
+    assert "settings.local.json" in launch("claude", "--print", "--", *flag, status=2).err
+    assert launch("claude", "--print", "--", "-p", "--", *flag).out
+
+
+def test_opencode_keeps_the_settings_in_its_variable(launch, monkeypatch):
+    own = {"permission": {"bash": "ask"}, "provider": {"other": {}}, "model": "other/big"}
+    monkeypatch.setenv("OPENCODE_CONFIG_CONTENT", json.dumps(own))
+    setup = AGENTS["opencode"].setup(Server("http://localhost", "m", 50_000))
+    config = json.loads(setup.variables["OPENCODE_CONFIG_CONTENT"])
+    assert (config["permission"], config["model"]) == ({"bash": "ask"}, "strata/m")
+    assert config["provider"].keys() == {"other", "strata"}
+    for unreadable in "{", "[1]":
+        monkeypatch.setenv("OPENCODE_CONFIG_CONTENT", unreadable)
+        assert "OPENCODE_CONFIG_CONTENT" in launch("opencode", "--print", status=2).err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_qwen_keeps_the_defaults_that_its_variable_names(monkeypatch, tmp_path, encoding):
+    (own := tmp_path / "own.json").write_text('{"model": {"maxSessionTurns": 5}}', encoding)
+    monkeypatch.setenv("QWEN_CODE_SYSTEM_DEFAULTS_PATH", str(own))
+    setup = AGENTS["qwen"].setup(Server("http://localhost", "m", 70_000))
+    assert json.loads(setup.variables["QWEN_CODE_SYSTEM_DEFAULTS_PATH"].text)["model"] == {
+        "maxSessionTurns": 5,
+        "generationConfig": {"contextWindowSize": 70_000},
+    }
+
+
 def test_a_proxy_is_passed_by(launch, monkeypatch):
     monkeypatch.setenv("http_proxy", "http://127.0.0.1:9")
     monkeypatch.setenv("no_proxy", "intranet")

@@ -1,12 +1,16 @@
 """What each agent must be told to use a server. Each setting adds to the user's own."""
 
 import json
+import os
 import shlex
 import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
+from strata.encoding import as_text
+from strata.errors import InputError
 from strata.tools.launch.server import Server
 
 KEY_VARIABLE = "STRATA_API_KEY"
@@ -27,6 +31,8 @@ class Setup:
     variables: Mapping[str, str | File] = field(default_factory=dict)
     key_variables: Sequence[str] = (KEY_VARIABLE,)
     """The key is in no argument and no file."""
+    refused: Mapping[str, str] = field(default_factory=dict)
+    """Flags by which the agent would lose the server, and what to do instead."""
 
 
 @dataclass(frozen=True)
@@ -73,7 +79,8 @@ def _claude(server: Server) -> Setup:
     helper = join([sys.executable, "-I", "-c", f"import os; print(os.environ['{KEY_VARIABLE}'])"])
     settings = {"env": variables | {"ANTHROPIC_AUTH_TOKEN": ""}, "apiKeyHelper": helper}
     arguments: list[str | File] = ["--settings", _json_file("claude.json", settings)]
-    return Setup(arguments, variables, [KEY_VARIABLE, "ANTHROPIC_AUTH_TOKEN"])
+    refused = {"--settings": "put those settings in .claude/settings.local.json"}  # the last wins
+    return Setup(arguments, variables, [KEY_VARIABLE, "ANTHROPIC_AUTH_TOKEN"], refused)
 
 
 def _opencode(server: Server) -> Setup:
@@ -86,17 +93,20 @@ def _opencode(server: Server) -> Setup:
     }
     model = f"strata/{server.model}"
     config = {"provider": {"strata": provider}, "model": model, "small_model": model}
-    return Setup(variables={"OPENCODE_CONFIG_CONTENT": json.dumps(config)})
+    variable = "OPENCODE_CONFIG_CONTENT"
+    return Setup(variables={variable: json.dumps(_merged(_own_settings(variable), config))})
 
 
 def _qwen(server: Server) -> Setup:
     # It keeps 33,000 tokens of a window free, but only 15% of one that is no larger than that.
     window = server.context if server.context > 61_000 else min(server.context, 33_000)
     defaults = {"model": {"generationConfig": {"contextWindowSize": window}}}
+    variable = "QWEN_CODE_SYSTEM_DEFAULTS_PATH"
+    own = _own_settings(variable, is_path=True)
     return Setup(
         ["--auth-type=openai", f"--model={server.model}", f"--openai-base-url={server.url}/v1"],
         {
-            "QWEN_CODE_SYSTEM_DEFAULTS_PATH": _json_file("qwen.json", defaults),
+            variable: _json_file("qwen.json", _merged(own, defaults)),
             "QWEN_CODE_MAX_OUTPUT_TOKENS": str(server.reply_tokens),
             "QWEN_STREAM_MAX_LIFETIME_MS": "0",  # else 15 minutes, time in the queue included
         },
@@ -137,6 +147,22 @@ def _aider(server: Server) -> Setup:
     ]
     # A project's .env would replace OPENAI_API_KEY.
     return Setup(arguments, key_variables=["AIDER_OPENAI_API_KEY"])
+
+
+def _own_settings(variable: str, *, is_path: bool = False) -> object:
+    """What the user has in a variable that we must set."""
+    if not (value := os.environ.get(variable)):
+        return {}
+    try:
+        return {**json.loads(as_text(Path(value).read_bytes()).read() if is_path else value)}
+    except (OSError, TypeError, ValueError) as error:
+        raise InputError(f"{variable} must give a JSON object, with no comments: {error}") from None
+
+
+def _merged(own: object, ours: object) -> object:
+    if not (isinstance(own, dict) and isinstance(ours, dict)):
+        return ours
+    return own | {name: _merged(own.get(name), value) for name, value in ours.items()}
 
 
 def _json_file(name: str, value: object) -> File:

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import NoReturn
 from urllib.parse import urlsplit
@@ -15,7 +16,7 @@ from urllib.request import getproxies_environment
 
 import platformdirs
 
-from strata.errors import StrataError
+from strata.errors import InputError, StrataError
 from strata.tools.launch.agents import AGENTS, KEY_VARIABLE, File
 from strata.tools.launch.server import Server
 
@@ -31,6 +32,9 @@ def find_program(agent: str) -> str:
 class Launch:
     def __init__(self, agent: str, server: Server, key: str | None, extra: Sequence[str]) -> None:
         setup = AGENTS[agent].setup(server)
+        for flag in (argument.partition("=")[0] for argument in takewhile("--".__ne__, extra)):
+            if advice := setup.refused.get(flag):
+                raise InputError(f"with {flag}, {agent} would not use the server: {advice}")
         self._agent, self._key, self._key_variables = agent, key, setup.key_variables
         self._arguments = [*map(_written, setup.arguments), *extra]
         self._variables = {name: _written(value) for name, value in setup.variables.items()}
