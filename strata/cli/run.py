@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 import typer
@@ -63,6 +64,8 @@ def command(
         whole_number("--max-tokens", max_tokens, 1, 2**63 - 1)
     if prompt == "-" or (prompt is None and not sys.stdin.isatty()):
         prompt = _read_pipe()
+    elif Path("/dev/stdin").is_fifo():
+        _note("strata: the pipe is not read beside a prompt; for both, use --system")
     if prompt is not None and not prompt.strip():
         raise InputError('the prompt is empty: give one, as in strata run "Why is the sky blue?"')
     from strata.llm import LLM

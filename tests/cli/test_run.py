@@ -200,3 +200,10 @@ def test_help_imports_nothing_heavy():
     code = "import sys, strata.cli.app; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"numpy", "torch", "transformers", "fastapi", "tokenizers"} & set(loaded)
+
+
+def test_a_pipe_beside_a_prompt_is_not_passed_over_in_silence():
+    command = [sys.executable, "-c", CHILD, "run", "Review this."]
+    piped = subprocess.run(command, input="a diff", capture_output=True, text=True, check=True)
+    alone = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    assert ("--system" in piped.stderr, alone.stderr, piped.stdout) == (True, "", alone.stdout)
