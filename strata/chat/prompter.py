@@ -82,7 +82,8 @@ class Prompter:
         use = chat.tool_use
         if use.required and not use.callable:
             wanted = f"the tool {use.only!r:.80}" if use.only else "a call"
-            raise InputError(f"tool_choice asks for {wanted}, but tools has no such tool")
+            why = "".join(f"; Strata {each}" for each in chat.repairs[:4] if "hosted" in each)
+            raise InputError(f"tool_choice asks for {wanted}, but tools has no such tool{why}")
         if chat.continues and (ask.shape is not None or use.required):
             raise InputError(
                 "a prefilled reply cannot be held to a schema or forced to call a tool"

@@ -90,3 +90,13 @@ def test_refusals_have_anthropics_shape(server, fields, named):
         server.message("Hi", extra_body=fields)
     assert caught.value.body["type"] == "error"
     assert caught.value.body["error"]["type"] == "invalid_request_error"
+
+
+def test_the_model_is_told_that_a_tool_failed(server):
+    def count(content, **fields):
+        call = {"type": "tool_use", "id": "a", "name": "weather", "input": OSLO}
+        result = {"type": "tool_result", "tool_use_id": "a", "content": content, **fields}
+        messages = [*user("Hi"), {"role": "assistant", "content": [call]}, *user([result])]
+        return server.anthropic.messages.count_tokens(model="any", messages=messages).input_tokens
+
+    assert count("no", is_error=True) == count("Error: no") > count("no", is_error=False)

@@ -20,7 +20,7 @@ def test_the_three_routes_agree_with_each_other_and_with_a_chat(server):
 
 
 def test_the_options_of_tokenize(server):
-    assert ask(server, "/tokenize") == {"tokens": []}
+    assert ask(server, "/tokenize", content="") == {"tokens": []}
     assert ask(server, "/tokenize", content=["<|im_end|>", 5])["tokens"] == [2, 5]
     assert len(ask(server, "/tokenize", content="<|im_end|>", parse_special=False)["tokens"]) == 10
     pieces = ask(server, "/tokenize", content="aé", with_pieces=True)["tokens"]
@@ -33,6 +33,8 @@ def test_the_options_of_tokenize(server):
     [
         ("/tokenize", {"content": 5}, "content"),
         ("/tokenize", {"content": [10**6]}, "vocabulary"),
+        ("/tokenize", {"prompt": "Hi"}, "content"),
+        ("/detokenize", {"ids": [1]}, "tokens"),
         ("/detokenize", {"tokens": [-1]}, "tokens.0"),
         ("/detokenize", {"tokens": [10**6]}, "vocabulary"),
         ("/apply-template", {}, "messages"),

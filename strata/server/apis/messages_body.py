@@ -21,6 +21,7 @@ class ContentBlock(Part):
     name: str | None = None
     input: Any = None
     tool_use_id: str | None = None
+    is_error: bool | None = None
 
 
 class _References:
@@ -54,6 +55,7 @@ class Message(BaseModel):
         results = [block for block in blocks if block.type == "tool_result"]
         for each in results:
             text = inner_text(references.expanded(each.content), repairs)
+            text = f"Error: {text}" if each.is_error else text  # templates have no field for it
             yield {"role": "tool", "content": text, "tool_call_id": each.tool_use_id}
         if not results or len(results) < len(blocks):
             yield {

@@ -30,7 +30,7 @@ class Query(JsonBody):
 
 
 class TokenizeBody(Query):
-    content: str | Annotated[Many[str | StrictInt], Field(max_length=MAX_PARTS)] = ""
+    content: str | Annotated[Many[str | StrictInt], Field(max_length=MAX_PARTS)]
     add_special: bool = False
     parse_special: bool = True
     with_pieces: bool = False
@@ -54,7 +54,7 @@ class TokenizeBody(Query):
 
 
 class DetokenizeBody(Query):
-    tokens: Ids = []  # noqa: RUF012
+    tokens: Ids
 
     def answer(self, prompter: Prompter) -> Json:
         tokenizer, text = prompter.tokenizer, bytearray()
