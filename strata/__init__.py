@@ -5,7 +5,14 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from strata.core.loops.breaker import LoopBreaker
-    from strata.errors import BackendError, InputError, ModelError, NonFiniteError, StrataError
+    from strata.errors import (
+        BackendError,
+        ContextError,
+        InputError,
+        ModelError,
+        NonFiniteError,
+        StrataError,
+    )
     from strata.kernels.history import History
     from strata.kernels.sampler import Plan, Sampler
     from strata.kernels.window import Logprobs, Picks, Status, Verdict
@@ -15,6 +22,7 @@ if TYPE_CHECKING:
 __all__ = [
     "LLM",
     "BackendError",
+    "ContextError",
     "History",
     "InputError",
     "Logprobs",

@@ -20,6 +20,7 @@ SERVER_SLOTS = 4
 
 LoopLevel = Literal["off", "on", "strong", "agent"]
 
+_DTYPES = ("auto", "float32", "bfloat16", "float16")
 _SWITCHES = dict.fromkeys(("1", "true", "on", "yes"), True)
 _SWITCHES |= dict.fromkeys(("0", "false", "off", "no"), False)
 
@@ -131,6 +132,16 @@ def _kv_dtype(name: str, value: object) -> str:
     return "int8" if text == "q8_0" else text
 
 
+def _dtype(name: str, value: object) -> str | None:
+    if (text := str(value).strip().lower().removeprefix("torch.") or "auto") not in _DTYPES:
+        raise InputError(f"{name} must be one of {', '.join(_DTYPES)}, not {value!r:.40}")
+    return None if text == "auto" else text
+
+
+def _devices(name: str, value: object) -> str:
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
+
+
 def _window_numbers(text: str) -> frozenset[float]:
     numbers = text.split(",") if text not in ("", "none") else []
     return frozenset(map(_within(1, 2**31), numbers))
@@ -186,7 +197,8 @@ class Options:
     def resolve(cls, **given: object) -> Self:
         """From keywords, then the environment, then the defaults. None is not given."""
         if unknown := given.keys() - cls.declared().keys():
-            raise InputError(f"unknown option {min(unknown)}; known: {', '.join(cls.declared())}")
+            known = [name for name, option in cls.declared().items() if not option.kind.hidden]
+            raise InputError(f"unknown option {min(unknown)}; known: {', '.join(known)}")
         options = cls(**{name: cls.value(name, given.get(name)) for name in cls.declared()})
         options._check_together()
         return options
@@ -234,13 +246,15 @@ class Config(Options):
         str | None, Kind("DEVICE"), "cpu, cuda:0, xpu:0 and so on; by default the best one."
     ] = None
     dtype: Annotated[
-        str | None, Kind("DTYPE"), "float32, bfloat16 or float16; by default what suits the device."
+        str | None,
+        Kind("DTYPE", str, _dtype),
+        "float32, bfloat16 or float16; by default what suits the device.",
     ] = None
     context: Annotated[
         int | None, _whole("TOKENS", 2), "The longest conversation; by default what fits."
     ] = None
     layer_split: Annotated[
-        str | None, Kind("DEVICES"), "Spread the layers, as in cuda:0,cuda:1,cpu."
+        str | None, Kind("DEVICES", str, _devices), "Spread the layers, as in cuda:0,cuda:1,cpu."
     ] = None
     runner: Annotated[
         Literal["auto", "pytorch", "llama.cpp"],

@@ -1,4 +1,4 @@
-"""Turns the bytes of a user's file or pipe into text."""
+"""Turns what a user gives into well-formed text."""
 
 import io
 import re
@@ -27,3 +27,8 @@ def as_text(source: Any, *, log: bool = False) -> io.TextIOWrapper:
     head, known = source.peek(4), _OF_LOGS if log else _MARKED
     encoding = next((name for mark, name in known.items() if re.match(mark, head)), "utf-8-sig")
     return io.TextIOWrapper(source, encoding, "surrogateescape" if log else "strict")
+
+
+def well_formed(text: str) -> str:
+    """JavaScript clients and JSON escapes can cut a surrogate pair, which UTF-8 cannot hold."""
+    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")

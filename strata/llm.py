@@ -27,7 +27,7 @@ from strata.core.request import Cause, Done, Failed, Progress, Token, Undone
 from strata.core.retry import Attempts, FinishReason, finish_reason
 from strata.engine.load import load_engine
 from strata.engine.shared import SharedEngine
-from strata.errors import InputError
+from strata.errors import InputError, StrataError
 from strata.sampling import Sampling
 from strata.terminal import progress_bar
 from strata.text import Message, Tokenizer
@@ -129,6 +129,12 @@ class Stream:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.close()
+
     def close(self) -> None:
         """Cancel what is left of the reply."""
         self._generation.cancel()
@@ -186,6 +192,7 @@ class _Generation:
         self._reader, self._spelling = reader, spelling
         self._ended: list[Done] = []
         self._tokens: list[int] = []
+        self._error: StrataError | None = None
         self.is_cancelled = False
 
     def cancel(self) -> None:
@@ -193,6 +200,13 @@ class _Generation:
         self.is_cancelled = True
 
     def pieces(self) -> Generator[str, None, None]:
+        try:
+            yield from self._all_attempts()
+        except StrataError as error:
+            self._error = error
+            raise
+
+    def _all_attempts(self) -> Iterator[str]:
         reader = self._reader
         while True:
             yield from self._attempt()
@@ -210,6 +224,8 @@ class _Generation:
             yield rest
 
     def reply(self) -> Reply:
+        if self._error:
+            raise self._error
         reader, last = self._reader, self._ended[-1] if self._ended else Done(cause="cancel")
         cause = reader.cause if reader.finished and reader.cause else "cancel"
         return Reply(

@@ -3,7 +3,6 @@
 A reply is a row of blocks. Each is `Opened`, gets `Delta`s and is `Closed`; then comes `Finished`.
 """
 
-import re
 import secrets
 import struct
 from collections.abc import Iterable, Iterator
@@ -14,6 +13,7 @@ from strata.chat.pieces import Arguments, Call, CallBegun, Piece, Words
 from strata.chat.prompter import Order
 from strata.core.request import Cause, Done, Request, Token
 from strata.core.retry import finish_reason
+from strata.encoding import well_formed
 from strata.text import Tokenizer
 
 Kind: TypeAlias = Literal["text", "reasoning", "call"]
@@ -26,7 +26,6 @@ FAULTS: dict[Cause | None, str] = {
 """The causes that every API reports as a limit of length, though none was reached."""
 
 _MAX_REPAIRS = 32
-_SURROGATE = re.compile("[\ud800-\udfff]")
 _ALTERNATIVE = struct.Struct("=id")
 
 
@@ -224,7 +223,7 @@ class ReplyReader:
     def _begin(self, kind: Kind, name: str = "") -> Iterator[Event]:
         yield from self._close()
         scores = slice(self._scores_placed, self._scores_placed)
-        self.open = Block(kind, len(self.blocks), _well_formed(name), scores)
+        self.open = Block(kind, len(self.blocks), well_formed(name), scores)
         self.blocks.append(self.open)
         yield Opened(self.open)
 
@@ -232,7 +231,7 @@ class ReplyReader:
         if self.open is None or self.open.kind != kind:
             yield from self._begin(kind)
         assert self.open
-        text = _well_formed(text) if kind == "call" else text
+        text = well_formed(text) if kind == "call" else text
         self.open.parts.append(text)
         self._scores_placed = len(self.scores)
         self.open.scores = slice(self.open.scores.start, self._scores_placed)
@@ -242,8 +241,3 @@ class ReplyReader:
         if block := self.open:
             self.open = None
             yield Closed(block)
-
-
-def _well_formed(text: str) -> str:
-    """JSON can spell half a surrogate pair. A client could not send that back as UTF-8."""
-    return _SURROGATE.sub("\ufffd", text)

@@ -7,9 +7,8 @@ from typing import Any, TypedDict
 
 from strata.chat.ask import Ask, Chat, Json, Raw, Tool, ToolUse
 from strata.chat.shapes import Schema
-from strata.core.request import MAX_TOP_LOGPROBS
 from strata.errors import InputError
-from strata.sampling import Sampling, whole_number
+from strata.sampling import MAX_TOP_LOGPROBS, Sampling, whole_number
 from strata.text import Message
 from strata.text.template import plain_messages
 
@@ -52,6 +51,8 @@ def raw_ask(prompt: str | Sequence[int], sampling: object, given: Mapping[str, A
     _check_known(given, ChatKeywords)
     if unusable := [name for name in given if name not in Keywords.__annotations__ and given[name]]:
         raise InputError(f"{unusable[0]} needs a chat template, and plain text goes through none")
+    if isinstance(prompt, bytes | bytearray):
+        raise InputError("the prompt must be text or token ids, not bytes: decode them")
     try:
         prompt = prompt if isinstance(prompt, str) else list(map(index, prompt))
     except TypeError:
@@ -122,6 +123,8 @@ def _tool(place: str, tool: Any) -> Tool:
     if callable(tool):
         from transformers.utils import chat_template_utils as utils
 
+        if not hasattr(tool, "__name__"):
+            raise InputError(f"{place} has no name: give a function, not a {type(tool).__name__}")
         try:
             tool = utils.get_json_schema(tool)
         except (utils.DocstringParsingException, utils.TypeHintParsingException) as error:

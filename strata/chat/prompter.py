@@ -17,7 +17,7 @@ from strata.errors import InputError
 from strata.sampling import SEED_BITS, with_defaults, with_seed
 from strata.text import Tokenizer
 
-MAX_GRAMMAR_CHARACTERS = 2**20
+_MAX_SCHEMAS_CHARACTERS = 2**20
 
 _SEED_STEP = 0x9E3779B97F4A7C15  # not 1, or seeds 7 and 8 would share most of their choices
 _BAN = -100.0
@@ -82,8 +82,10 @@ class Prompter:
         use = chat.tool_use
         if use.required and not use.callable:
             wanted = f"the tool {use.only!r:.80}" if use.only else "a call"
-            why = "".join(f"; Strata {each}" for each in chat.repairs[:4] if "hosted" in each)
-            raise InputError(f"tool_choice asks for {wanted}, but tools has no such tool{why}")
+            raise InputError(
+                f"tool_choice asks for {wanted}, but tools has no such tool; "
+                "hosted ones do not count"
+            )
         if chat.continues and (ask.shape is not None or use.required):
             raise InputError(
                 "a prefilled reply cannot be held to a schema or forced to call a tool"
@@ -210,6 +212,6 @@ def _with_note(chat: Chat, loop: Loop, note: str) -> Chat:
 
 
 def _checked(grammar: str | None) -> str | None:
-    if grammar is not None and len(grammar) > MAX_GRAMMAR_CHARACTERS:
-        raise InputError(f"schemas to enforce exceed {MAX_GRAMMAR_CHARACTERS} characters")
+    if grammar is not None and len(grammar) > _MAX_SCHEMAS_CHARACTERS:
+        raise InputError(f"schemas to enforce exceed {_MAX_SCHEMAS_CHARACTERS} characters")
     return grammar

@@ -57,10 +57,7 @@ class Renderer:
             self.check_size([(text, False) for text in _always_shown(kept)], most)
             parts = self._parts(chat, kept, repairs)
             self.check_size(parts, most)
-            encode = self._tokenizer.vocabulary.encode
-            tokens = [
-                token for text, controls in parts for token in encode(text, controls=controls)
-            ]
+            tokens = self._tokenizer.encode_parts(parts)
             check_tokens(len(tokens), most)
             return tokens
 

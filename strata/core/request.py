@@ -11,7 +11,6 @@ from typing import Literal, TypeAlias
 
 from strata.config import LoopLevel
 from strata.errors import StrataError
-from strata.sampling import MAX_TOP_LOGPROBS as MAX_TOP_LOGPROBS
 from strata.sampling import Sampling
 
 Finish = Literal["stop", "length", "cancel", "nonfinite"]

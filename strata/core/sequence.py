@@ -8,10 +8,10 @@ from strata.config import Config
 from strata.core.cache.orders import Probe
 from strata.core.cache.prefix import Slot
 from strata.core.loops.markers import Markers
-from strata.core.request import MAX_TOP_LOGPROBS, Cause, Done, Request, Token, Undone
+from strata.core.request import Cause, Done, Request, Token, Undone
 from strata.core.steering import Steering
 from strata.errors import InputError
-from strata.sampling import check_token_ids, whole_number
+from strata.sampling import MAX_TOP_LOGPROBS, check_token_ids, whole_number
 
 
 @dataclass(frozen=True, kw_only=True)

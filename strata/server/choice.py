@@ -3,12 +3,10 @@
 from collections.abc import Sequence
 
 from strata.chat.ask import Ask, Chat, Json
-from strata.chat.blocks import Event, ReplyReader, Score
+from strata.chat.blocks import ReplyReader, Score
 from strata.chat.prompter import Order
 from strata.cluster.pool import Ticket
 from strata.text import Tokenizer
-
-__all__ = ["Choice", "Event"]
 
 
 class Choice(ReplyReader):

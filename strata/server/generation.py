@@ -8,11 +8,12 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from strata.chat.ask import Ask
+from strata.chat.blocks import Event
 from strata.chat.prompter import Order
 from strata.cluster.pool import Pool
 from strata.core.request import Done, Failed, Token
 from strata.server import limits
-from strata.server.choice import Choice, Event
+from strata.server.choice import Choice
 from strata.server.failure import Failure
 from strata.server.metrics import Metrics
 from strata.text import Tokenizer

@@ -15,7 +15,7 @@ class StopStrings:
         """Once it is set, no more text comes."""
         self._held = ""
         self._stops_by_initial: dict[str, list[str]] = {}
-        for stop in sorted(filter(None, [stops] if isinstance(stops, str) else stops), key=len):
+        for stop in sorted(filter(None, stops), key=len):
             self._stops_by_initial.setdefault(stop[0], []).append(stop)
 
     def release(self, new_text: str, *, final: bool) -> str:

@@ -33,10 +33,6 @@ class Grammar:
         """Why no token is allowed any more: the grammar ran into one of llguidance's limits."""
         return _summary(self._matcher.get_error()) if self._matcher.is_error() else None
 
-    def allowed(self, drafts: Sequence[int]) -> Sequence[int]:
-        """The drafts up to the first that the grammar forbids."""
-        return drafts[: self._matcher.validate_tokens(list(drafts))]
-
     def after(self, reply: Sequence[int]) -> "Grammar":
         """A copy that has moved past `reply`. It is not compiled again."""
         grammar = Grammar(self._matcher.deep_copy(), self._words * _WORD_BITS, self._stop_tokens)
@@ -74,24 +70,23 @@ class Grammar:
 
 
 class GrammarCompiler:
-    """Makes grammars for one tokenizer. `vocab` is the width of the model's logits."""
+    """Makes grammars for one tokenizer."""
 
-    def __init__(self, tokenizer: Tokenizer, vocab: int | None = None) -> None:
+    def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._vocab = vocab or tokenizer.size
 
-    def compile(self, lark: str, reply: Sequence[int] = ()) -> Grammar:
-        """From llguidance's Lark dialect. `reply` is what a resumed request has sent so far.
+    def compile(self, lark: str) -> Grammar:
+        """From llguidance's Lark dialect.
 
         Rules with `stop=` or `max_tokens=` cannot be rolled back, and so do not go with drafts.
         """
         from llguidance import LLMatcher
 
         matcher = LLMatcher(self._tokens, LLMatcher.grammar_from_lark(lark), log_level=0)
-        grammar = Grammar(matcher, self._vocab, self._tokenizer.stop_tokens)
+        grammar = Grammar(matcher, self._tokenizer.size, self._tokenizer.stop_tokens)
         if grammar.error or not grammar.masks().any():
             raise InputError(f"the grammar cannot be used: {grammar.error}")
-        return grammar.after(reply) if reply else grammar
+        return grammar
 
     @cached_property
     def _tokens(self) -> "LLTokenizer":
@@ -99,7 +94,7 @@ class GrammarCompiler:
 
         if not self._tokenizer.stop_tokens:
             raise InputError("a grammar needs a model with an end-of-text token")
-        source = _TokenSource(self._tokenizer, self._vocab)
+        source = _TokenSource(self._tokenizer)
         return LLTokenizer(TokenizerWrapper(source), eos_token=sorted(self._tokenizer.stop_tokens))
 
 
@@ -108,12 +103,12 @@ class _TokenSource:
 
     bos_token_id = None
 
-    def __init__(self, tokenizer: Tokenizer, vocab: int) -> None:
+    def __init__(self, tokenizer: Tokenizer) -> None:
         self._vocabulary = tokenizer.vocabulary
         self.eos_token_id = min(tokenizer.stop_tokens)
-        self.tokens = [tokenizer.token_bytes(token) for token in range(vocab)]
+        self.tokens = [tokenizer.token_bytes(token) for token in range(tokenizer.size)]
         specials = {*tokenizer.vocabulary.controls.values(), *tokenizer.stop_tokens}
-        self.special_token_ids = sorted(token for token in specials if token < vocab)
+        self.special_token_ids = sorted(token for token in specials if token < tokenizer.size)
 
     def __call__(self, fragment: bytes) -> list[int]:
         """Tokens that spell exactly these bytes, which a grammar forces in mid-reply."""

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any, Protocol
 
+from strata.encoding import well_formed
 from strata.families import inline_controls, spoken_controls
 from strata.sampling import Sampling
 from strata.text.controls import ControlEscaper
@@ -53,7 +54,7 @@ class Tokenizer:
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """A raw prompt, as transformers reads one: special tokens' spellings are those tokens."""
-        return self.vocabulary.encode(_well_formed(text), controls=True, framed=add_special_tokens)
+        return self.vocabulary.encode(well_formed(text), controls=True, framed=add_special_tokens)
 
     def chat(
         self,
@@ -68,11 +69,11 @@ class Tokenizer:
         Only the template can write a control token. `variables` go to it (`enable_thinking`).
         """
         parts = self.chat_parts(messages, tools, continue_final=continue_final, **variables)
-        return [
-            token
-            for text, controls in parts
-            for token in self.vocabulary.encode(text, controls=controls)
-        ]
+        return self.encode_parts(parts)
+
+    def encode_parts(self, parts: Iterable[tuple[str, bool]]) -> list[int]:
+        encode = self.vocabulary.encode
+        return [token for text, controls in parts for token in encode(text, controls=controls)]
 
     def chat_parts(
         self,
@@ -90,7 +91,7 @@ class Tokenizer:
             continue_final=continue_final,
             variables=escape(variables),
         )
-        return list(self._escaper.split(_well_formed(text)))
+        return list(self._escaper.split(well_formed(text)))
 
     def token_bytes(self, token: int) -> bytes:
         """A token's spelling, which may be part of a character. Padding ids have none."""
@@ -118,8 +119,3 @@ class Tokenizer:
         """SentencePiece puts a space before a text, which is no part of it."""
         tokens = self.vocabulary.encode("a", controls=False)
         return b"".join(map(self.token_bytes, tokens)) == b" a"
-
-
-def _well_formed(text: str) -> str:
-    """JavaScript clients cut strings inside surrogate pairs, which UTF-8 cannot hold."""
-    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")

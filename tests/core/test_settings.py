@@ -70,3 +70,12 @@ def test_template_switches_must_be_a_json_object(given):
     assert ChatConfig.resolve(chat_template_kwargs='{"a": 1}').chat_template_kwargs == {"a": 1}
     with pytest.raises(InputError, match="--chat-template-kwargs"):
         ChatConfig.resolve(chat_template_kwargs=given)
+
+
+def test_a_dtype_and_devices_as_pytorch_users_give_them():
+    torch = pytest.importorskip("torch")
+    options = Config.resolve(dtype=torch.float16, layer_split=[torch.device("cuda:0"), "cpu"])
+    assert (options.dtype, options.layer_split) == ("float16", "cuda:0,cpu")
+    assert Config.resolve(dtype=" BFloat16").dtype == "bfloat16"
+    with pytest.raises(InputError, match="dtype must be"):
+        Config.resolve(dtype=torch.int8)

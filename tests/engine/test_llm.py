@@ -5,6 +5,8 @@ import json
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from operator import attrgetter
 
 import pydantic
 import pytest
@@ -67,6 +69,13 @@ def test_one_fire_is_unseen_and_two_are_an_error(open_llm):
     with pytest.raises(NonFiniteError):
         llm.chat(HI)
     assert llm.chat(HI).text == ANSWER
+
+
+def test_a_stream_that_failed_has_no_reply(open_llm):
+    stream = open_llm(nan_inject=[1, 2]).stream(HI)
+    for read in list, attrgetter("reply"):
+        with pytest.raises(NonFiniteError):
+            read(stream)
 
 
 def test_a_started_reply_ends_as_length_or_is_resumed_once(open_llm):
@@ -153,6 +162,7 @@ def test_ctrl_c_in_the_middle_of_a_pass_leaves_the_model_usable(open_llm):
         ({"tools": CHAT_TOOLS[0]}, "must be a list"),
         ({"tools": ["weather"]}, r"tools\[0\]"),
         ({"tools": [lambda city: 0]}, "docstring"),
+        ({"tools": [partial(int, base=2)]}, "no name"),
         ({"tool_choice": "weather"}, "no such tool"),
         ({"schema": int}, "schema"),
         ({"logprobs": 21}, "logprobs"),
@@ -258,8 +268,9 @@ def test_a_completion_goes_through_no_template(open_llm):
     llm = open_llm(lambda tokens: tokens[-1] + 1)
     assert llm.complete("abc", stop="f").text == "de"
     assert llm.complete(TOKENIZER.encode("abc"), max_tokens=2).content == "de"
-    with pytest.raises(InputError, match="token ids"):
-        llm.complete(HI)
+    for neither in HI, b"abc":
+        with pytest.raises(InputError, match="token ids"):
+            llm.complete(neither)
 
 
 def test_a_batch_shares_passes_and_is_checked_first(open_llm):

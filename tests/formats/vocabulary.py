@@ -7,6 +7,7 @@ import pytest
 from strata.families import FAMILIES
 from strata.sampling import Sampling
 from strata.text import ChatTemplate, GrammarCompiler, Tokenizer
+from strata.text.grammar import allows
 
 EOS = 256
 _LOOKS_SPECIAL = re.compile(
@@ -56,6 +57,7 @@ def tokenizer_for(source="", family=None):
 def refused(tokenizer, grammar, reply):
     """The rest of a reply from where the grammar refuses it. None if it takes all, and the end."""
     matcher = GrammarCompiler(tokenizer).compile(grammar)
-    tokens = [*tokenizer.encode(reply), EOS]
-    rest = tokens[len(matcher.allowed(tokens)) :]
+    rest = [*tokenizer.encode(reply), EOS]
+    while rest and allows(matcher.masks()[0], rest[0]):
+        matcher.commit([rest.pop(0)])
     return b"".join(map(tokenizer.token_bytes, rest)).decode(errors="replace") or None

@@ -1,5 +1,7 @@
 import json
 import random
+from copy import copy
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,7 +22,14 @@ PADDING = 45
 
 @pytest.fixture(scope="module")
 def compiler(tokenizer):
-    return GrammarCompiler(tokenizer, tokenizer.size + PADDING)
+    padded = copy(tokenizer)
+    padded.vocabulary = SimpleNamespace(
+        size=tokenizer.size + PADDING,
+        controls=tokenizer.vocabulary.controls,
+        encode=tokenizer.vocabulary.encode,
+        token_bytes=tokenizer.token_bytes,
+    )
+    return GrammarCompiler(padded)
 
 
 def allowed(mask):
@@ -54,7 +63,7 @@ def test_masks_under_drafts_and_after_a_resume_are_those_of_single_steps(compile
     for at, token in enumerate(reply):
         drafts = reply[at:-1][:3]
         assert (grammar.masks(drafts) == masks[at : at + len(drafts) + 1]).all()
-        assert (compiler.compile(LARK, reply[:at]).masks() == masks[at]).all()
+        assert (compiler.compile(LARK).after(reply[:at]).masks() == masks[at]).all()
         grammar.commit([token])
 
 
@@ -62,7 +71,6 @@ def test_rows_behind_a_forbidden_draft_or_a_stop_token_are_never_empty(compiler,
     reply, masks = walk(compiler.compile(LARK), tokenizer, 0)
     wrong = tokenizer.size + 1
     grammar = compiler.compile(LARK)
-    assert grammar.allowed([reply[0], wrong, reply[1]]) == reply[:1]
     window = grammar.masks([reply[0], wrong, reply[1]])
     assert (window[:2] == masks[:2]).all()
     assert window[2:].all()
@@ -99,4 +107,4 @@ def test_a_bad_grammar_or_reply_is_refused_with_its_cause(compiler, tokenizer):
     with pytest.raises(InputError, match="missing"):
         compiler.compile("start: missing")
     with pytest.raises(InputError, match="reply so far"):
-        compiler.compile(LARK, tokenizer.encode("hi", add_special_tokens=False))
+        compiler.compile(LARK).after(tokenizer.encode("hi", add_special_tokens=False))

@@ -19,7 +19,6 @@ from strata.models.gguf.shape import measure
 from strata.models.gguf.tensors import layer_of, output_bytes, tensor_sizes
 from strata.models.gguf.weights import NO_MEMORY, Weights
 
-_DTYPES = ("float32", "float16", "bfloat16")
 _SMALLEST_DEFAULT = 2048
 _SNAPSHOT_VERSION = 2  # raise it with any change to a snapshot's layout
 
@@ -59,8 +58,6 @@ def load_runner(options: Config) -> GgufRunner:
 def _check(options: Config) -> None:
     if options.layer_split is not None:
         raise InputError("llama.cpp takes no --layer-split: it uses every visible GPU")
-    if options.dtype not in (None, "auto", *_DTYPES):
-        raise InputError(f"dtype must be one of {', '.join(_DTYPES)}, not {options.dtype!r:.40}")
     if options.slots > (most := llama().llama_max_parallel_sequences()):
         raise InputError(f"llama.cpp runs at most {most} slots, not {options.slots}")
 
@@ -78,7 +75,7 @@ def _plan(options: Config, placement: Placement, path: Path, sizes: dict[str, in
         mtp = options.uses_mtp and head_layer(outline, sizes) == layers
         trained = api.llama_model_n_ctx_train(handle)
     footprint = Footprint(sizes, layers, heads)
-    dtype = options.dtype if options.dtype in _DTYPES else "float16"
+    dtype = options.dtype or "float16"
     plan = Plan(
         placement=replace(placement, cpu_moe=min(placement.cpu_moe, layers + heads)),
         room=Room(slots=1, context=CELL_PADDING, tokens=CELL_PADDING, is_default=False),

@@ -75,12 +75,10 @@ def overflows_float16(model_type: str) -> bool:
 def read_dtype(name: str | None, devices: list[torch.device], config: Any) -> torch.dtype:
     """By default float32 on the CPU, and on a GPU the 16-bit type in the model's `config`."""
     overflows = overflows_float16(config.model_type)
-    if (name := (name or "auto").strip().lower()) in _DTYPES:
+    if name in _DTYPES:
         if name == "float16" and overflows:
             _log.warning(f"{config.model_type} may overflow float16: use bfloat16 or float32")
         return _DTYPES[name]
-    if name != "auto":
-        raise InputError(f"dtype must be auto, {', '.join(_DTYPES)}, not {name!r:.40}")
     if all(device.type == "cpu" for device in devices):
         return torch.float32
     if all(map(platform.has_bfloat16, devices)):

@@ -11,9 +11,9 @@ from pydantic import AliasChoices, AliasPath, BaseModel, BeforeValidator, Field,
 from strata.chat.ask import MAX_CHOICES, MAX_NESTING, Ask, Chat, Json, Raw, is_deeper
 from strata.chat.shapes import Gbnf, OneOf, Regex, Schema, Shape
 from strata.config import LoopLevel, setting
-from strata.core.request import MAX_TOP_LOGPROBS
+from strata.encoding import well_formed
 from strata.errors import InputError
-from strata.sampling import Sampling
+from strata.sampling import MAX_TOP_LOGPROBS, Sampling
 
 # Parsing holds the interpreter, and takes some 100 bytes for each value, however short its text.
 MAX_CONTAINERS, MAX_VALUES = 2**17, 2**20
@@ -228,9 +228,7 @@ def _no_constant(spelling: str) -> NoReturn:
 
 
 def _well_formed(data: object) -> Any:
-    """JavaScript clients cut strings inside surrogate pairs, which UTF-8 cannot hold."""
-    text = json.dumps(data, ensure_ascii=False)
-    return json.loads(text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace"))
+    return json.loads(well_formed(json.dumps(data, ensure_ascii=False)))
 
 
 def _explained(error: ValidationError) -> str:

@@ -153,3 +153,19 @@ def test_the_samplers_logprobs():
     assert scores.picked == pytest.approx(math.log(0.75), abs=3e-5)
     assert [token for token, _ in scores.top] == [1, 0]
     assert sampler.verify(logits, [], greedy, 0, logprobs=2).logprobs == [scores]
+
+
+def test_a_prompt_past_the_context_has_an_error_of_its_own(llm):
+    with pytest.raises(strata.ContextError) as raised:
+        llm.chat("a" * 100_000)
+    assert isinstance(raised.value, InputError)
+
+
+def test_async_with_cancels_the_rest(llm):
+    async def first_piece():
+        async with llm.stream("Hi", ONLY_A) as stream:
+            async for _ in stream:
+                break
+        return stream.reply.cause
+
+    assert asyncio.run(first_piece()) == "cancel"
