@@ -134,7 +134,7 @@ def _kv_dtype(name: str, value: object) -> str:
 
 def _dtype(name: str, value: object) -> str | None:
     if (text := str(value).strip().lower().removeprefix("torch.") or "auto") not in _DTYPES:
-        raise InputError(f"{name} must be one of {', '.join(_DTYPES)}, not {value!r:.40}")
+        raise InputError(f"{name} must be {', '.join(_DTYPES)}, not {value!r:.40}")
     return None if text == "auto" else text
 
 
