@@ -53,7 +53,8 @@ SIZES = [4, pytest.param(150, marks=pytest.mark.slow)]
 
 def answer(server, path, **body):
     response = server.http.post(path, **body)
-    assert response.status_code in (200, 400), response.text
+    is_too_large = len(response.request.content) > 2**20  # the fixture's --max-body-mib
+    assert response.status_code in ((413,) if is_too_large else (200, 400)), response.text
     assert "server_error" not in response.text
 
 
